@@ -1,0 +1,70 @@
+"""The process-wide engine, bound to the manifest, and the public functions that drive it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from mcompat import _trigger
+from mcompat.engine.engine import Engine
+from mcompat.engine.selection import CPU_DEVICE, Selection, parse_ids
+from mcompat.engine.status import PatchStatus
+from mcompat.patches.manifest import PATCHES
+
+ENGINE = Engine(PATCHES)
+
+
+def start(device_only: bool = False) -> None:
+    """What `import mcompat.auto` does, once there is a reason to."""
+    _select(only=() if device_only else None, skip=None, strict=None, automatic=True)
+
+
+def apply(
+    only: Iterable[str] | str | None = None, skip: Iterable[str] | str | None = None, strict: bool | None = None
+) -> list[PatchStatus]:
+    """Apply patches to the modules imported so far, and to the others when they are imported.
+
+    `only` turns on just the patches named, opt-in ones included; patches that are already on stay on.
+    `skip` turns patches off. With `strict` (default: MCOMPAT_STRICT), a patch that fails raises `PatchError`
+    instead of warning; a patch named in `only` always does. A patch that another tool replaced is put back.
+    """
+    _select(only, skip, strict, automatic=False)
+    return status()
+
+
+def revert() -> None:
+    """Undo every patch and remove the import hook.
+
+    A patch that another tool has wrapped stays, because undoing it would remove their wrapper too. `PatchError`
+    names such patches after the others are undone.
+    """
+    _trigger.disarm()
+    ENGINE.revert()
+
+
+def status() -> list[PatchStatus]:
+    """Each patch's state and the reason for it. Imports neither torch nor Megatron."""
+    if _trigger.armed():
+        start()
+    return ENGINE.status()
+
+
+def _select(
+    only: Iterable[str] | str | None, skip: Iterable[str] | str | None, strict: bool | None, automatic: bool
+) -> None:
+    selection = ENGINE.selection.with_environment(os.environ, PATCHES)
+    named = None if only is None else parse_ids(only, PATCHES, "only=")
+    skipped = parse_ids(skip or (), PATCHES, "skip=")
+    selection = selection.with_request(named, skipped, strict, keep_skipped=automatic)
+    if _trigger.armed():
+        selection = selection.with_request(None, frozenset(), None, keep_skipped=True)
+    _trigger.disarm()
+    _hand_device_to_children(selection)
+    ENGINE.apply(selection)
+
+
+def _hand_device_to_children(selection: Selection) -> None:
+    # Megatron spawns checkpoint writers, which never import the caller's `mcompat.auto`.
+    if selection.asked_by_name(CPU_DEVICE):
+        os.environ["MCOMPAT_DEVICE"] = "cpu"
+        os.environ.setdefault("MCOMPAT_AUTO", _trigger.DEVICE_ONLY)

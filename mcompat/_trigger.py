@@ -1,0 +1,50 @@
+"""Start the engine at the first import that needs it. Imports nothing that a bare interpreter lacks."""
+
+import os
+import sys
+
+OFF = ("", "0", "false", "no", "off")
+DEVICE_ONLY = "device"  # the MCOMPAT_AUTO value that the CPU device hands to child processes
+
+_PACKAGES = ("megatron", "mbridge")
+_SETTINGS = ("MCOMPAT_DISABLE", "MCOMPAT_ENABLE", "MCOMPAT_DEVICE")
+
+
+class _Trigger:
+    def __init__(self, device_only: bool) -> None:
+        self.device_only = device_only
+        self.packages = (*_PACKAGES, "torch") if os.environ.get("MCOMPAT_DEVICE") else _PACKAGES
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if name.partition(".")[0] not in self.packages:
+            return None
+        from mcompat import _api
+
+        _api.start(self.device_only)
+        # This import has already walked past the head of sys.meta_path, where the engine's finder now sits.
+        return _api.ENGINE.finder.find_spec(name, path, target)  # type: ignore[arg-type]
+
+
+def disarm() -> None:
+    # A new list, because an import in progress may be iterating over the old one.
+    sys.meta_path = [finder for finder in sys.meta_path if not isinstance(finder, _Trigger)]
+
+
+def armed() -> bool:
+    """Whether the default patches are waiting for an import."""
+    return any(isinstance(finder, _Trigger) and not finder.device_only for finder in sys.meta_path)
+
+
+def wait_for_import(device_only: bool = False) -> None:
+    if not armed():
+        disarm()
+        sys.meta_path.insert(0, _Trigger(device_only))  # type: ignore[arg-type]
+
+
+def arm() -> None:
+    """Start now if there is something to patch or a setting to check; otherwise wait."""
+    wait_for_import()
+    if any(name in sys.modules for name in _PACKAGES) or any(os.environ.get(name) for name in _SETTINGS):
+        from mcompat import _api
+
+        _api.start()

@@ -1,0 +1,43 @@
+"""The records that patch files declare."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from mcompat.engine.journal import Journal
+
+Function = Callable[..., Any]
+Probe = Callable[[Any], bool]
+
+
+@dataclass(frozen=True, eq=False)
+class Action:
+    """One change, made when `module` is imported."""
+
+    verb: str
+    module: str
+    target: str  # "module:attribute", or a module's name
+    install: Callable[[ModuleType, Journal], None]
+    needed: Callable[[ModuleType], bool] | None = None  # None: the version range is the only evidence
+    when: Mapping[str, str] = field(default_factory=dict)  # narrows the patch's ranges for this action
+    around: Callable[[], AbstractContextManager[object]] | None = None  # runs around the module's own code
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """One drift and its fix. All of its actions apply, or none."""
+
+    id: str
+    symptom: str
+    when: Mapping[str, str]  # package name to version range; "" is any version
+    actions: Sequence[Action]
+    opt_in: bool = False
+    # What the patch makes work, for `mcompat scan`, where the actions' targets do not say it all:
+    # "module:name", "module:Class.attribute" or "module:function(keyword)".
+    covers: Sequence[str] = ()
+    doc: str = ""  # the manifest fills this in from the file's docstring
+    subject: str = ""  # and this from its folder

@@ -1,0 +1,98 @@
+"""Which patches the user wants, from the environment and from calls to `apply`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from mcompat._trigger import OFF
+from mcompat.engine.patch import Patch
+from mcompat.errors import UsageError
+
+CPU_DEVICE = "cpu-device"
+
+_ALL = "all"
+_ON = ("1", "true", "yes", "on")
+
+
+def parse_ids(given: Iterable[str] | str, patches: Sequence[Patch], source: str, *extra: str) -> frozenset[str]:
+    """Patch ids from a list or a comma-separated string. Spaces and letter case do not matter."""
+    items = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(item, str) for item in items):
+        raise UsageError(f"{source} takes patch ids as strings, not {given!r}")
+    ids = frozenset(",".join(items).lower().replace(",", " ").split())
+    known = [*(patch.id for patch in patches), *extra]
+    if unknown := sorted(ids.difference(known)):
+        from difflib import get_close_matches
+
+        named = [f"{id_!r} (did you mean {get_close_matches(id_, known, 1, 0)[0]!r}?)" for id_ in unknown]
+        raise UsageError(f"unknown patch id in {source}: {', '.join(named)}. `mcompat patches` lists the ids.")
+    return ids
+
+
+def _flag(environ: Mapping[str, str], name: str) -> bool:
+    value = environ.get(name, "").strip().lower()
+    if value not in _ON + OFF:
+        raise UsageError(f"{name}={environ[name]!r} is not understood; use 1 or 0")
+    return value in _ON
+
+
+def _wants_cpu(environ: Mapping[str, str]) -> bool:
+    value = environ.get("MCOMPAT_DEVICE", "").strip().lower()
+    if value not in ("", "cpu", "cuda"):
+        raise UsageError(f"MCOMPAT_DEVICE={environ['MCOMPAT_DEVICE']!r} is not understood; use cpu, or leave it unset")
+    return value == "cpu"
+
+
+@dataclass(frozen=True)
+class Selection:
+    defaults: bool = False
+    named: frozenset[str] = frozenset()
+    skipped: frozenset[str] = frozenset()
+    strict: bool | None = None
+    env_enabled: frozenset[str] = frozenset()
+    env_disabled: frozenset[str] = frozenset()
+    env_strict: bool = False
+    env_cpu: bool = False
+
+    def with_environment(self, environ: Mapping[str, str], patches: Sequence[Patch]) -> Selection:
+        return replace(
+            self,
+            env_enabled=parse_ids(environ.get("MCOMPAT_ENABLE", ""), patches, "MCOMPAT_ENABLE"),
+            env_disabled=parse_ids(environ.get("MCOMPAT_DISABLE", ""), patches, "MCOMPAT_DISABLE", _ALL),
+            env_strict=_flag(environ, "MCOMPAT_STRICT"),
+            env_cpu=_wants_cpu(environ),
+        )
+
+    def with_request(
+        self, only: frozenset[str] | None, skip: frozenset[str], strict: bool | None, keep_skipped: bool = False
+    ) -> Selection:
+        """Add one call's wishes. A call without `only` starts the skip list afresh, unless told to keep it."""
+        still_skipped = self.skipped - (only or frozenset()) if only is not None or keep_skipped else frozenset()
+        return replace(
+            self,
+            defaults=self.defaults or only is None,
+            named=self.named | (only or frozenset()),
+            skipped=still_skipped | skip,
+            strict=self.strict if strict is None else strict,
+        )
+
+    def asked_by_name(self, id_: str) -> bool:
+        return id_ in self.named or (self.defaults and id_ in self.env_enabled) or (id_ == CPU_DEVICE and self.env_cpu)
+
+    def must_succeed(self, id_: str) -> bool:
+        return self.asked_by_name(id_) or (self.env_strict if self.strict is None else self.strict)
+
+    def why_off(self, patch: Patch) -> str | None:
+        # `all` spares the device: it is where the program runs, not a fix to it.
+        if patch.id in self.env_disabled or (_ALL in self.env_disabled and patch.id != CPU_DEVICE):
+            return "turned off by MCOMPAT_DISABLE"
+        if patch.id in self.skipped:
+            return "turned off by apply(skip=...)"
+        if self.asked_by_name(patch.id):
+            return None
+        if patch.opt_in:
+            return "opt-in: set " + ("MCOMPAT_DEVICE=cpu" if patch.id == CPU_DEVICE else f"MCOMPAT_ENABLE={patch.id}")
+        if not self.defaults:
+            return "not named in apply(only=...)" if self.named else "not turned on: import mcompat.auto"
+        return None

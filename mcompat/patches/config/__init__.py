@@ -1,0 +1,1 @@
+FILES: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""The CPU device: what `MCOMPAT_DEVICE=cpu` puts in place of CUDA."""

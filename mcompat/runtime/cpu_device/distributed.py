@@ -1,0 +1,41 @@
+"""Give gloo to code that asks for NCCL."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch.distributed
+from torch.distributed import distributed_c10d
+
+from mcompat.engine import Function, Journal
+from mcompat.engine.actions import install_wrapper
+
+
+def _use_gloo(original: Function) -> Function:
+    signature = inspect.signature(original)
+
+    def make_group(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        backend = call.arguments.get("backend")
+        if backend is None or "nccl" in str(backend).lower() or "cuda" in str(backend).lower():
+            call.arguments["backend"] = "gloo"
+            call.arguments.pop("pg_options", None)
+        call.arguments.pop("device_id", None)
+        return original(*call.args, **call.kwargs)
+
+    return make_group
+
+
+def _ignore_device_ids(original: Function) -> Function:
+    def barrier(*args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("device_ids", None)
+        return original(*args[:2], **kwargs)
+
+    return barrier
+
+
+def install(journal: Journal) -> None:
+    for name, make in (("init_process_group", _use_gloo), ("new_group", _use_gloo), ("barrier", _ignore_device_ids)):
+        install_wrapper(journal, distributed_c10d, name, make)
+        journal.set(torch.distributed, name, getattr(distributed_c10d, name))

@@ -1,0 +1,1 @@
+"""One train/rollout program with no version branch, and the harness that runs it."""
