@@ -1,0 +1,1 @@
+"""The nox sessions, one module for each area, and the environments that they run in."""

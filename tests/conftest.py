@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+# Before torch loads: tests fork, and ranks share two cores.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", NO_VCS_VERSION="1")
+for _name in ("MCOMPAT_AUTO", "MCOMPAT_DEVICE", "MCOMPAT_DISABLE", "MCOMPAT_ENABLE", "MCOMPAT_STRICT"):
+    os.environ.pop(_name, None)
+
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselect, never skip, the tests for other releases: a skip fails the run."""
+    from mcompat.versions import matches
+
+    others = [item for item in items if not all(matches(mark.args[0]) for mark in item.iter_markers("core"))]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\nA test was skipped. Mark it `core(range)` or install what it needs.", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

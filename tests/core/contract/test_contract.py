@@ -1,0 +1,17 @@
+"""The contract that every patch inherits from being in the manifest."""
+
+import pytest
+
+from tests.support import contract
+
+PATCH_IDS = contract.patch_ids()
+
+
+@pytest.fixture(scope="module")
+def findings():
+    return contract.check(PATCH_IDS)
+
+
+@pytest.mark.parametrize("patch_id", PATCH_IDS)
+def test_contract(findings, patch_id):
+    assert findings[patch_id] == []

@@ -1,0 +1,194 @@
+"""Put patches through each order of import, apply, revert and reload, and list what went wrong for each.
+
+All patches go through a scenario together, as they do in use: one process for each patch would take hours.
+"""
+
+import contextlib
+import importlib
+import os
+import pickle
+import sys
+import types
+import warnings
+from collections import defaultdict
+
+import torch
+
+import mcompat
+from mcompat.engine.plan import plan
+from mcompat.engine.selection import CPU_DEVICE, Selection
+from mcompat.engine.signatures import unbound
+from mcompat.patches.manifest import PATCHES
+from mcompat.versions import installed
+from tests.core.contract.examples import EXAMPLES
+from tests.support.processes import fresh
+
+_EVERYTHING = Selection(defaults=True, named=frozenset(patch.id for patch in PATCHES))
+_ACTIONS = {d.status.id: list(d.actions) for d in plan(PATCHES, _EVERYTHING, installed) if d.actions}
+
+
+def patch_ids(package=None):
+    """The patches whose ranges select them here; with `package`, only those gated on it."""
+    gated = {p.id for p in PATCHES if any(package in when for when in (p.when, *(a.when for a in p.actions)))}
+    return [id_ for id_ in _ACTIONS if package is None or id_ in gated]
+
+
+def _modules(ids):
+    return list(dict.fromkeys(action.module for id_ in ids for action in _ACTIONS[id_]))
+
+
+def _steps():
+    from mcompat._api import ENGINE
+
+    return [step for step in ENGINE.ledger.current() if step.applied]
+
+
+def _edits():
+    return [(step.patch.id, edit) for step in _steps() for edit in step.journal.edits]
+
+
+def _states():
+    return {status.id: (status.state, status.reason) for status in mcompat.status()}
+
+
+def _turn_on(ids):
+    os.environ.update(MCOMPAT_DEVICE="cpu", MCOMPAT_ENABLE=",".join(p.id for p in PATCHES if p.opt_in and p.id in ids))
+    mcompat.apply(strict=False)
+
+
+def _import(modules):
+    """Returns the modules that cannot be imported, with the errors."""
+    errors = {}
+    for name in modules:
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            errors[name] = f"{type(error).__name__}: {error}"
+    return errors
+
+
+def _run_examples(ids, compiled=False):
+    from megatron.core import parallel_state, tensor_parallel
+
+    if not parallel_state.model_parallel_is_initialized():
+        parallel_state.initialize_model_parallel()
+    results, states = {}, _states()
+    for id_ in ids:
+        if id_ in EXAMPLES and states[id_][0] == "applied":
+            torch.manual_seed(0)
+            tensor_parallel.model_parallel_cuda_manual_seed(0)
+            try:
+                function, args, kwargs = EXAMPLES[id_]()
+                with torch.no_grad():
+                    results[id_] = (torch.compile(function, backend="eager") if compiled else function)(*args, **kwargs)
+            except Exception as error:
+                results[id_] = RuntimeError(f"{type(error).__name__}: {error}")
+    return results
+
+
+def _same(left, right):
+    if isinstance(left, torch.Tensor):
+        return isinstance(right, torch.Tensor) and torch.equal(left, right)
+    if isinstance(left, (list, tuple)):
+        return len(left) == len(right) and all(map(_same, left, right))
+    return not isinstance(left, Exception) and left == right
+
+
+def _compare(findings, scenario, expected, actual):
+    for id_ in expected.keys() & actual.keys():
+        if not _same(expected[id_], actual[id_]):
+            findings[id_].append(f"{scenario}: the example gave {actual[id_]!r}, not {expected[id_]!r}")
+
+
+def _check_installed_objects(findings):
+    for id_, edit in _edits():
+        function = unbound(edit.new)
+        if vars(edit.owner).get(edit.name) is not edit.new or not isinstance(function, (types.FunctionType, type)):
+            continue
+        where = f"{edit.owner.__name__}.{edit.name}"
+        if torch._dynamo.eval_frame.innermost_fn(function) is not function:
+            findings[id_].append(f"torch.compile would skip {where}")
+        if id_ != CPU_DEVICE and not isinstance(edit.new, (property, classmethod)):
+            try:
+                assert pickle.loads(pickle.dumps(function)) is function
+            except Exception as error:
+                findings[id_].append(f"{where} does not survive pickling: {error}")
+
+
+def _check_revert(findings):
+    edits = _edits()
+    first = {}
+    for id_, edit in edits:
+        first.setdefault((id(edit.owner), edit.name), (id_, edit))
+    mcompat.revert()
+    for id_, edit in first.values():
+        if vars(edit.owner).get(edit.name, edit.old) is not edit.old:
+            findings[id_].append(f"revert left {edit.owner.__name__}.{edit.name} patched")
+    ours = {id(edit.new): id_ for id_, edit in edits if edit.has_copies}
+    for name, module in list(sys.modules.items()):
+        for key, value in vars(module).items() if name.startswith(("megatron", "mbridge")) else ():
+            if id(value) in ours:
+                findings[ours[id(value)]].append(f"revert left a patched copy in {name}.{key}")
+
+
+def _early(ids):
+    warnings.simplefilter("ignore")
+    findings = defaultdict(list)
+    _turn_on(ids)
+    unimportable = _import(_modules(ids))
+    states = _states()
+    for id_ in ids:
+        blocked = [unimportable[a.module] for a in _ACTIONS[id_] if a.module in unimportable]
+        if states[id_][0] not in ("applied", "not-needed"):
+            findings[id_].append(f"early import: {states[id_]} {blocked or ''}")
+    results = _run_examples(ids)
+    _compare(findings, "early import", results, results)
+    _compare(findings, "compiled", results, _run_examples(ids, compiled=True))
+    _check_installed_objects(findings)
+
+    before = _edits()
+    mcompat.apply()
+    for id_, _ in set(_edits()) ^ set(before):
+        findings[id_].append("a second apply() changed a target")
+
+    # Megatron's process groups live in a module's globals, so from here on no example can run.
+    for name in _modules(ids):
+        if name.startswith(("megatron", "mbridge")) and name not in unimportable:
+            importlib.reload(sys.modules[name])
+            for step in _steps():
+                if step.action.module == name and step.displaced():
+                    findings[step.patch.id].append(f"reloading {name} lost the patch")
+    for id_, state in _states().items():
+        if id_ in ids and states[id_][0] == "applied" and state[0] in ("failed", "pending"):
+            findings[id_].append(f"after a reload: {state}")
+    return dict(findings), states, results
+
+
+def _late(ids, early_states, early_results):
+    warnings.simplefilter("ignore")
+    findings = defaultdict(list)
+    # A patch that lets an import succeed cannot come after that import.
+    import_fixes = [p.id for p in PATCHES if any(a.around or a.verb.endswith("module") for a in p.actions)]
+    mcompat.apply(only=[CPU_DEVICE, *import_fixes])
+    _import(_modules(ids))
+    for scenario in ("late import", "revert and apply"):
+        _turn_on(ids)
+        _import(_modules(ids))
+        for id_, state in _states().items():
+            if (
+                id_ in ids
+                and state[0] != early_states[id_][0]
+                and not (scenario != "late import" and id_ in import_fixes)
+            ):
+                findings[id_].append(f"{scenario}: {state}, but {early_states[id_][0]} after an early import")
+        _compare(findings, scenario, early_results, _run_examples(ids))
+        _check_revert(findings)
+    return dict(findings)
+
+
+def check(ids):
+    """Each patch's findings; an empty list means that it keeps the contract."""
+    with contextlib.redirect_stdout(None):
+        early, states, results = fresh(_early, ids, distributed=True)
+        late = fresh(_late, ids, states, results, distributed=True)
+    return {id_: early.get(id_, []) + late.get(id_, []) for id_ in ids}

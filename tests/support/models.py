@@ -1,0 +1,60 @@
+"""A tiny GPT whose weights depend on their names alone, so every release and parallel layout gets the same model."""
+
+import torch
+
+from mcompat.selftest.weights import seed_weights
+
+VOCABULARY, LENGTH = 32, 8
+
+
+def initialize(**layout):
+    """Start Megatron's process groups and seed its generators. Takes `initialize_model_parallel`'s keywords."""
+    from megatron.core import parallel_state, tensor_parallel
+
+    parallel_state.initialize_model_parallel(**layout)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+def config(**fields):
+    from megatron.core import parallel_state
+    from megatron.core.transformer import TransformerConfig
+
+    defaults = {
+        "num_layers": 2,
+        "hidden_size": 16,
+        "num_attention_heads": 4,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "add_bias_linear": False,
+        "pipeline_dtype": torch.float32,
+        "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
+        "pipeline_model_parallel_size": parallel_state.get_pipeline_model_parallel_world_size(),
+    }
+    return TransformerConfig(**{**defaults, **fields})
+
+
+def gpt(model_config=None, spec=None, **arguments):
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+
+    model_config = model_config or config()
+    defaults = {
+        "vocab_size": VOCABULARY,
+        "max_sequence_length": 64,
+        "position_embedding_type": "rope",
+        "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=True),
+        "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=True),
+    }
+    spec = spec or get_gpt_layer_local_spec(num_experts=model_config.num_moe_experts)
+    return seed_weights(GPTModel(model_config, spec, **{**defaults, **arguments}))
+
+
+def batch(size=2, length=LENGTH, seed=0):
+    """`input_ids`, `position_ids` and a causal `attention_mask`."""
+    tokens = torch.randint(VOCABULARY, (size, length), generator=torch.Generator().manual_seed(seed))
+    return {
+        "input_ids": tokens,
+        "position_ids": torch.arange(length).expand(size, length),
+        "attention_mask": torch.ones(1, 1, length, length, dtype=torch.bool).triu(1),
+    }
