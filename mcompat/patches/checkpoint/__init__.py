@@ -1,1 +1,1 @@
-FILES: tuple[str, ...] = ()
+FILES: tuple[str, ...] = ("write_item", "numpy_product")

@@ -1,0 +1,35 @@
+"""0.11 to 0.15 call `numpy.product`, which numpy 2 removed.
+
+Saving or loading the distributed optimizer's flattened shards fails, and so does every fully parallel save or load.
+The three modules concerned get a view of numpy in which `product` is `prod`, as it was in numpy 1. numpy itself is not
+changed. It can go with 0.15.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mcompat.engine import Patch, replace
+
+
+class NumpyWithProduct:
+    def __init__(self, numpy: Any) -> None:
+        self._numpy = numpy
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._numpy, "prod" if name == "product" else name)
+
+
+PATCH = Patch(
+    id="checkpoint-numpy-product",
+    symptom="AttributeError: module 'numpy' has no attribute 'product'",
+    when={"megatron-core": ">=0.11,<0.16"},
+    actions=[
+        replace(
+            f"megatron.core.dist_checkpointing.{module}:np",
+            NumpyWithProduct,
+            needed=lambda numpy: not hasattr(numpy, "product"),
+        )
+        for module in ("mapping", "validation", "exchange_utils")
+    ],
+)
