@@ -1,0 +1,60 @@
+"""Ask any release's rotary classes for the whole table, or for one context-parallel rank's share of it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from mcompat.errors import UsageError
+
+
+class _Cutting(threading.local):
+    suspended = False
+
+
+cutting = _Cutting()
+
+
+@contextmanager
+def whole_tables() -> Iterator[None]:
+    """Inside, Megatron's rotary classes do not cut their tables for context parallelism."""
+    before, cutting.suspended = cutting.suspended, True
+    try:
+        yield
+    finally:
+        cutting.suspended = before
+
+
+def is_packed(packed_seq_params: Any) -> bool:
+    return packed_seq_params is not None and packed_seq_params.qkv_format == "thd"
+
+
+def read_request(positional: Sequence[Any], packed_seq: bool, cp_group: Any, params: Any) -> tuple[bool, Any]:
+    """`packed_seq` and `cp_group`, from whichever spelling the caller used."""
+    # Releases order these three differently, but their types tell them apart.
+    for value in positional:
+        if isinstance(value, int):
+            packed_seq = bool(value)
+        elif hasattr(value, "qkv_format"):
+            params = value
+        elif value is not None:
+            cp_group = value
+    if params is None:
+        return packed_seq, cp_group
+    if packed_seq and not is_packed(params):
+        raise UsageError(f"packed_seq=True contradicts packed_seq_params.qkv_format={params.qkv_format!r}")
+    group = getattr(params, "cp_group", None)
+    if group is not None and cp_group is not None and group is not cp_group:
+        raise UsageError("cp_group and packed_seq_params.cp_group are different groups")
+    return is_packed(params), cp_group if group is None else group
+
+
+def share_of(table: Any, rank: int, ranks: int) -> Any:
+    """Megatron cuts a sequence into `2 * ranks` chunks, and gives each rank one from each end."""
+    if ranks == 1:
+        return table
+    if len(table) % (2 * ranks):
+        raise UsageError(f"context parallelism of {ranks} needs a multiple of {2 * ranks} positions, not {len(table)}")
+    return table.unflatten(0, (2 * ranks, -1))[[rank, 2 * ranks - 1 - rank]].flatten(0, 1)
