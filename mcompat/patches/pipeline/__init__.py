@@ -1,1 +1,1 @@
-FILES: tuple[str, ...] = ()
+FILES = ("vp_stage", "pp_rank")

@@ -1,0 +1,150 @@
+"""From 0.13, layer placement takes the virtual pipeline stage as `vp_stage`; 0.11 and 0.12 read a global rank.
+
+The stage predicates, the layer offset and count, the block specs and the model, block and layer constructors accept
+`vp_stage`. The global rank is set for the length of the call and then put back, so the argument wins over a stale
+global. A module keeps its stage as `.vp_stage`, and uses it for its checkpoint keys, for tying the embeddings and for
+half-precision conversion. Calls without `vp_stage` read the global rank as before.
+
+With no arguments, `is_pipeline_first_stage()`, `is_pipeline_last_stage()` and `is_rank_in_embedding_group()` ignore
+the virtual stage from 0.13. They do so here for callers outside Megatron and MindSpeed, once the program has built a
+module for another stage than the global one, which only code written for 0.13 or later does.
+
+It can go when 0.12 is no longer supported.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from mcompat.engine import Function, Patch, lacks_parameter, mentions, not_, wrap
+from mcompat.patches.pipeline import _targets as targets
+
+_MAINTAIN_THE_GLOBAL_RANK = ("megatron.core", "megatron.training", "megatron.legacy", "mindspeed")
+
+
+def in_predicate(original: Function) -> Function:
+    from mcompat.runtime.pipeline.position import at_vp_stage, explicit_chunks
+
+    def predicate(ignore_virtual: bool | None = None, vp_stage: int | None = None) -> Any:
+        if ignore_virtual is None:
+            ignore_virtual = vp_stage is not None or (
+                bool(explicit_chunks)
+                and not sys._getframe(1).f_globals.get("__name__", "").startswith(_MAINTAIN_THE_GLOBAL_RANK)
+            )
+        if ignore_virtual or vp_stage is None:
+            return original(ignore_virtual=ignore_virtual)
+        with at_vp_stage(vp_stage):
+            return original(ignore_virtual=False)
+
+    return predicate
+
+
+def in_function(position: int) -> Callable[[Function], Function]:
+    def make(original: Function) -> Function:
+        from mcompat.runtime.pipeline.position import at_vp_stage
+
+        def function(*args: Any, vp_stage: int | None = None, **kwargs: Any) -> Any:
+            args, vp_stage = targets.take(args, position, vp_stage)
+            with at_vp_stage(vp_stage, targets.config_in(args, kwargs)):
+                return original(*args, **kwargs)
+
+        return function
+
+    return make
+
+
+def in_forward_step(original: Function) -> Function:
+    from mcompat.runtime.pipeline.position import at_vp_stage
+
+    def forward_step(*args: Any, vp_stage: int | None = None, **kwargs: Any) -> Any:
+        if vp_stage is None:
+            return original(*args, **kwargs)
+        with at_vp_stage(vp_stage):
+            return original(*args, **kwargs)
+
+    return forward_step
+
+
+def in_constructor(original: Function) -> Function:
+    from mcompat.runtime.pipeline.position import at_vp_stage, enclosing_stage, explicit_chunks, parallel_state
+
+    def __init__(self: Any, *args: Any, vp_stage: int | None = None, **kwargs: Any) -> None:
+        if vp_stage not in (None, parallel_state().get_virtual_pipeline_model_parallel_rank() or 0):
+            explicit_chunks.add(self)
+        stage = enclosing_stage.get() if vp_stage is None else vp_stage
+        # Before the original runs: a subclass's `_build_layers` reads it.
+        if stage is not None or not hasattr(self, "vp_stage"):
+            self.vp_stage = stage
+        with at_vp_stage(vp_stage, targets.config_in(args, kwargs)):
+            original(self, *args, **kwargs)
+
+    return __init__
+
+
+def at_own_stage(original: Function) -> Function:
+    from mcompat.runtime.pipeline.position import at_vp_stage
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        vp_stage = vars(self).get("vp_stage")
+        if vp_stage is None:
+            return original(self, *args, **kwargs)
+        with at_vp_stage(vp_stage, self.config):
+            return original(self, *args, **kwargs)
+
+    return method
+
+
+def inherit_stage(original: Function) -> Function:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        self.vp_stage = getattr(self.module, "vp_stage", None)
+
+    return __init__
+
+
+def _on(range_: str) -> dict[str, str]:
+    return {"megatron-core": range_}
+
+
+_FUNCTIONS = {
+    targets.OFFSET: "<0.13",
+    targets.COUNT: "<0.13",
+    targets.DECODER_SPEC: "<0.13",
+    targets.MTP_SPEC: ">=0.12,<0.13",
+    targets.MTP_COUNT: ">=0.12,<0.13",
+    targets.MTP_OFFSET: ">=0.12,<0.16",
+    targets.HETEROGENEOUS_SPEC: ">=0.12,<0.15",
+}
+_CLASSES = {
+    targets.GPT: "<0.13",
+    targets.BERT: "<0.13",
+    targets.BLOCK: "<0.13",
+    targets.LAYER: "<0.13",
+    f"{targets.MTP}:MultiTokenPredictionBlock": ">=0.12,<0.13",
+    f"{targets.MTP}:MultiTokenPredictionLayer": ">=0.12,<0.13",
+}
+_FLOAT16 = "megatron.core.transformer.module:Float16Module"
+_FORWARD_STEP = "megatron.core.pipeline_parallel.schedules:forward_step"
+_READ_THE_GLOBAL_RANK = [
+    f"{targets.BLOCK}.sharded_state_dict",
+    "megatron.core.models.common.language_module.language_module:LanguageModule.setup_embeddings_and_output_layer",
+    f"{_FLOAT16}.forward",
+]
+_OLD, _LACKS, _IGNORES = _on("<0.13"), lacks_parameter("vp_stage"), not_(mentions("vp_stage"))
+
+PATCH = Patch(
+    id="vp-stage",
+    symptom="TypeError: GPTModel.__init__() got an unexpected keyword argument 'vp_stage'",
+    when=_on(">=0.11,<0.16"),
+    actions=[
+        *(wrap(target, in_predicate, needed=_LACKS, when=_OLD) for target in targets.PREDICATES),
+        *(wrap(t, in_function(targets.POSITION[t]), needed=_LACKS, when=_on(on)) for t, on in _FUNCTIONS.items()),
+        *(wrap(f"{cls}.__init__", in_constructor, needed=_LACKS, when=_on(on)) for cls, on in _CLASSES.items()),
+        *(wrap(target, at_own_stage, needed=_IGNORES, when=_OLD) for target in _READ_THE_GLOBAL_RANK),
+        wrap(f"{_FLOAT16}.__init__", inherit_stage, needed=_IGNORES, when=_OLD),
+        wrap(_FORWARD_STEP, in_forward_step, needed=_LACKS, when=_OLD),
+    ],
+    covers=[f"{target}(vp_stage)" for target in (*targets.PREDICATES, *_FUNCTIONS, *_CLASSES, _FORWARD_STEP)],
+)
