@@ -1,0 +1,68 @@
+"""Shorthand for this folder's tables. Module names are relative to `megatron.core`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mcompat.engine import Action, Function, add, lacks_parameter, provide_module, refuse, signature_of, wrap
+from mcompat.engine.actions import load
+
+_BACKPORTS = "mcompat.runtime.backports"
+
+
+def on(range_: str) -> dict[str, str]:
+    return {"megatron-core": range_}
+
+
+def backport(module: str, names: str, source: str, range_: str = "") -> list[Action]:
+    """Add each of the space-separated `names` to `module`, from the file `source` of the backports."""
+
+    def one(name: str) -> Action:
+        return add(f"megatron.core.{module}:{name}", lambda: load(f"{_BACKPORTS}.{source}:{name}"), when=on(range_))
+
+    return [one(name) for name in names.split()]
+
+
+def backported_module(module: str, range_: str = "", **names_by_source: str) -> Action:
+    """Supply `module`. Each keyword is a file of the backports, and its value the names to take from there."""
+    names = {name: f"{_BACKPORTS}.{file}:{name}" for file, names in names_by_source.items() for name in names.split()}
+    return provide_module(f"megatron.core.{module}", names, when=on(range_))
+
+
+def names_in(module: str, names: str) -> list[str]:
+    """For `covers`."""
+    return [f"megatron.core.{module}:{name}" for name in names.split()]
+
+
+@dataclass(frozen=True)
+class Neutral:
+    """The values at which a keyword changes nothing, and the releases that take any other."""
+
+    values: tuple[Any, ...]
+    since: str | None = None
+    until: str | None = None
+
+
+def drop_neutral(target: str, keywords: Mapping[str, Neutral], range_: str = "") -> Action:
+    """Accept those of `keywords` that `target` lacks, at their neutral values.
+
+    The signature does not show them: a framework that finds one there would go on to pass a real value.
+    """
+    name = target.partition(":")[2].removesuffix(".__init__")
+
+    def make(original: Function) -> Function:
+        lacking = keywords.keys() - signature_of(original).parameters.keys()
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            for keyword in lacking & kwargs.keys():
+                value, neutral = kwargs.pop(keyword), keywords[keyword]
+                if value not in neutral.values:
+                    shown = repr(value) if isinstance(value, (int, str, list)) else "..."
+                    refuse(f"{name}({keyword}={shown})", since=neutral.since, until=neutral.until)
+            return original(*args, **kwargs)
+
+        return function
+
+    return wrap(target, make, needed=lacks_parameter(*keywords), when=on(range_))

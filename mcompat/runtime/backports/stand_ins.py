@@ -1,0 +1,28 @@
+"""Stand-ins for features that a release lacks. They let an unguarded import succeed, and refuse any use."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from mcompat.engine import refuse
+
+
+def _class(name: str, *methods: str, since: str | None = None, until: str | None = None) -> type:
+    """A class with no instances, so `isinstance` rightly says False. `methods` are those called on the class."""
+
+    def refuse_use(*args: Any, **kwargs: Any) -> NoReturn:
+        refuse(name, since=since, until=until)
+
+    members = dict.fromkeys(("__new__", *methods), staticmethod(refuse_use))
+    return type(name, (), {**members, "__module__": __name__})
+
+
+FullyShardedDataParallel = _class("FullyShardedDataParallel", since="0.12")
+MultiTokenPredictionBlock = _class("MultiTokenPredictionBlock", since="0.12")
+MultiTokenPredictionLayer = _class("MultiTokenPredictionLayer", since="0.12")
+MTPLossAutoScaler = _class("MTPLossAutoScaler", "apply", "set_loss_scale", since="0.12")
+MultimodalRotaryEmbedding = _class("MultimodalRotaryEmbedding", since="0.12")
+PipelineParallelLayerLayout = _class("PipelineParallelLayerLayout", "from_str", "parse_str_to_list", since="0.13")
+TransformerModelChunkSchedulePlan = _class("TransformerModelChunkSchedulePlan", "run", since="0.14")
+InferenceWrapperConfig = _class("InferenceWrapperConfig", until="0.16")
+MegatronLegacyTokenizer = _class("MegatronLegacyTokenizer", since="0.15", until="0.16")
