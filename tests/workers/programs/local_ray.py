@@ -1,0 +1,73 @@
+"""Try the documented Ray recipes on a local cluster, and print what the actors saw."""
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+
+# The second keeps Ray on loopback; otherwise it finds its address by opening a socket towards a public DNS server.
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+
+import ray
+from ray._private.node import Node
+
+import mcompat.auto
+
+# Even with the dashboard and usage statistics off, Ray starts this server, which queries cloud metadata addresses.
+assert callable(Node.start_api_server)
+Node.start_api_server = lambda *args, **kwargs: None
+
+RECIPE = {"env_vars": {"MCOMPAT_AUTO": "1"}}
+HOOK_RECIPE = {"worker_process_setup_hook": "mcompat.apply"}
+
+
+@contextlib.contextmanager
+def cluster(runtime_env):
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
+        resources = {"num_cpus": 0, "num_gpus": 0, "object_store_memory": 80 * 2**20}
+        local = {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1", "_temp_dir": folder}
+        ray.init(runtime_env=runtime_env, log_to_driver=False, **resources, **local)
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@ray.remote(num_cpus=0)
+class Worker:
+    def at_start(self):
+        on = any(status.state == "pending" for status in mcompat.status())
+        return {"patches_on": on, "torch_imported": "torch" in sys.modules}
+
+    def train(self, rank, ranks, store, tests):
+        import torch
+
+        torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
+        sys.path.append(tests)
+        from mcompat.runtime.ranks import check_ranks
+        from tests.support import models, training
+
+        models.initialize()
+        ddp, optimizer = training.wrap(models.gpt())
+        check_ranks()
+        losses = [training.step(ddp, optimizer, seed) for seed in range(2)]
+        table = ddp.module.rotary_pos_emb(4, packed_seq_params=None)
+        return {"losses": losses, "positions": table[:, 0, 0, 0].tolist(), "mcompat": mcompat.__file__}
+
+
+def main(store, tests):
+    report = {}
+    with cluster({"env_vars": {**RECIPE["env_vars"], "MCOMPAT_DEVICE": "cpu"}}):
+        workers = [Worker.remote() for _ in range(2)]
+        report["recipe"] = ray.get([worker.at_start.remote() for worker in workers])
+        report["steps"] = ray.get([worker.train.remote(rank, 2, store, tests) for rank, worker in enumerate(workers)])
+    for name, runtime_env in {"hook": HOOK_RECIPE, "driver only": None}.items():
+        with cluster(runtime_env):
+            worker = Worker.remote()
+            report[name] = ray.get(worker.at_start.remote())
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
