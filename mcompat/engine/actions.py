@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
@@ -178,7 +179,9 @@ def alias(target: str, source: str, *, needed: Probe | None = None, when: When =
         _name_after(__getattr__, module, "__getattr__")
         journal.set(module, "__getattr__", __getattr__)
 
-    return _action("alias", target, install, _absent(target, needed), when)
+    return dataclasses.replace(
+        _action("alias", target, install, _absent(target, needed), when), sources={target: source}
+    )
 
 
 def custom(

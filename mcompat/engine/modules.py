@@ -1,4 +1,8 @@
-"""Actions that supply a whole module which the installed release lacks."""
+"""Actions that supply a whole module which the installed release lacks.
+
+They run when the module's parent is imported. A parent that is a namespace package, or is itself supplied, runs no
+code to hook: name another module in `after`.
+"""
 
 from __future__ import annotations
 
@@ -74,7 +78,15 @@ class _Moved(_Supplier):
         super().withdraw()
 
 
-def _supply(verb: str, name: str, make: Callable[[], _Supplier], needed: Probe | None, when: When) -> Action:
+def _supply(
+    verb: str,
+    name: str,
+    make: Callable[[], _Supplier],
+    sources: Mapping[str, str],
+    needed: Probe | None,
+    when: When,
+    after: str | None,
+) -> Action:
     def install(parent: ModuleType, journal: Journal) -> None:
         supplier = make()
         # A moved package goes first, or its submodules would be found on the real path and run a second time.
@@ -87,14 +99,19 @@ def _supply(verb: str, name: str, make: Callable[[], _Supplier], needed: Probe |
         supplied = spec is not None and isinstance(spec.loader, _Supplier)
         return (spec is None or supplied) and (needed is None or needed(parent))
 
-    return Action(verb, name.rpartition(".")[0], name, install, probe, when or {})
+    return Action(verb, after or name.rpartition(".")[0], name, install, probe, when or {}, sources=sources)
 
 
-def alias_module(name: str, real: str, *, needed: Probe | None = None, when: When = None) -> Action:
+def alias_module(
+    name: str, real: str, *, needed: Probe | None = None, when: When = None, after: str | None = None
+) -> Action:
     """Make the missing module `name`, and its submodules, the same objects as `real` and its submodules."""
-    return _supply("alias-module", name, lambda: _Moved(name, real), needed, when)
+    return _supply("alias-module", name, lambda: _Moved(name, real), {name: real}, needed, when, after)
 
 
-def provide_module(name: str, names: Mapping[str, str], *, needed: Probe | None = None, when: When = None) -> Action:
+def provide_module(
+    name: str, names: Mapping[str, str], *, needed: Probe | None = None, when: When = None, after: str | None = None
+) -> Action:
     """Supply a missing module or package. `names` maps each attribute to a target that is imported on first use."""
-    return _supply("provide-module", name, lambda: _Provided(name, names), needed, when)
+    sources = {f"{name}:{attribute}": source for attribute, source in names.items()}
+    return _supply("provide-module", name, lambda: _Provided(name, names), sources, needed, when, after)

@@ -25,6 +25,7 @@ class Action:
     needed: Callable[[ModuleType], bool] | None = None  # None: the version range is the only evidence
     when: Mapping[str, str] = field(default_factory=dict)  # narrows the patch's ranges for this action
     around: Callable[[], AbstractContextManager[object]] | None = None  # runs around the module's own code
+    sources: Mapping[str, str] = field(default_factory=dict)  # each name or module supplied, and what it stands for
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,5 +40,8 @@ class Patch:
     # What the patch makes work, for `mcompat scan`, where the actions' targets do not say it all:
     # "module:name", "module:Class.attribute" or "module:function(keyword)".
     covers: Sequence[str] = ()
+    # What it only lets through, in the same notation: a stand-in that raises when used, or a keyword or field
+    # that is refused unless it is neutral.
+    refuses: Sequence[str] = ()
     doc: str = ""  # the manifest fills this in from the file's docstring
     subject: str = ""  # and this from its folder

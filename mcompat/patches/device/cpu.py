@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Journal, Patch, always, custom, has_parameter, replace, wrap
+from mcompat.engine.overlay import Overlay, is_real_module
 from mcompat.engine.selection import CPU_DEVICE
 
 
@@ -39,6 +40,21 @@ def convert_on_host(original: Function) -> Function:
     return maybe_move_tensor_to_cpu
 
 
+def read_index_as_cpu(torch: Any) -> Overlay:
+    """`torch.device` and `torch.Generator` are C types that cannot be redirected for everyone."""
+    from mcompat.runtime.cpu_device.tensors import on_cpu
+
+    return Overlay(
+        torch,
+        device=lambda device: torch.device(on_cpu(device)),
+        Generator=lambda device="cpu": torch.Generator(on_cpu(device)),
+    )
+
+
+DEVICE_INDEX_USERS = (
+    "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding",
+    "megatron.core.inference.text_generation_controllers.text_generation_controller",
+)
 CORE = {"megatron-core": ""}
 
 PATCH = Patch(
@@ -50,6 +66,10 @@ PATCH = Patch(
         custom("torch", redirect_torch, needed=always),
         custom("megatron.core.tensor_parallel.random", share_generator, needed=always, when=CORE),
         replace("megatron.core.jit:jit_fuser", run_eagerly, needed=always, when=CORE),
+        *(
+            replace(f"{module}:torch", read_index_as_cpu, needed=is_real_module, when={"megatron-core": ">=0.15"})
+            for module in DEVICE_INDEX_USERS
+        ),
         wrap(
             "megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",
             convert_on_host,

@@ -50,6 +50,17 @@ def _redirect_first_argument(original: Function) -> Function:
     return method
 
 
+def _redirect_parsed_device(original: Function) -> Function:
+    """`Module.to` and tensordict's `to` parse their arguments here, where a bare index means the accelerator."""
+
+    def parse_to(*args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = on_cpu(kwargs["device"])
+        return original(*map(on_cpu, args[:1]), *args[1:], **kwargs)
+
+    return parse_to
+
+
 def _stay(original: Function) -> Function:
     return lambda self, *args, **kwargs: self
 
@@ -98,6 +109,7 @@ def install(journal: Journal) -> None:
     for name in _TENSOR_FACTORIES:
         install_wrapper(journal, torch.Tensor, name, _redirect_factory)
     install_wrapper(journal, torch.Tensor, "to", _redirect_first_argument)
+    install_wrapper(journal, torch._C._nn, "_parse_to", _redirect_parsed_device)
     install_wrapper(journal, torch.utils._device.DeviceContext, "__init__", _redirect_first_argument)
     for name in ("cuda", "pin_memory", "record_stream"):
         install_wrapper(journal, torch.Tensor, name, _stay)

@@ -45,6 +45,7 @@ def devices():
     spellings = ["cuda", f"cuda:{index}", index, torch.device("cuda", index)]
     made = [torch.ones(1, device=device) for device in spellings] + [torch.ones(1).to(device) for device in spellings]
     made += [torch.ones(1).cuda(), torch.nn.Linear(1, 1).cuda(index).weight, torch.cuda.LongTensor([1])]
+    made.append(torch.nn.Linear(1, 1).to(index).weight)
     with torch.device("cuda"):
         made.append(torch.ones(1))
     with torch.device("meta"):
