@@ -16,11 +16,20 @@ if TYPE_CHECKING:
     from mcompat.errors import PatchError as PatchError
     from mcompat.errors import UnsupportedError as UnsupportedError
     from mcompat.errors import UsageError as UsageError
+    from mcompat.runtime.value_head import attach_value_head as attach_value_head
+    from mcompat.runtime.value_head_files import load_value_head as load_value_head
+    from mcompat.runtime.value_head_files import save_value_head as save_value_head
 
 _HOMES = {
     "apply": "mcompat._api",
     "revert": "mcompat._api",
     "status": "mcompat._api",
+    "attach_value_head": "mcompat.runtime.value_head",
+    "save_value_head": "mcompat.runtime.value_head_files",
+    "load_value_head": "mcompat.runtime.value_head_files",
+    "check_ranks": "mcompat.runtime.ranks",
+    "declare_unmapped": "mcompat.runtime.bridges.declarations",
+    "allow_partial_load": "mcompat.runtime.bridges.declarations",
     "PatchStatus": "mcompat.engine.status",
     "MCompatError": "mcompat.errors",
     "MCompatWarning": "mcompat.errors",

@@ -17,7 +17,11 @@ def wrap(model, distributed_optimizer=False, **fields):
     return ddp, get_megatron_optimizer(OptimizerConfig(**fields), [ddp])
 
 
-def step(ddp, optimizer, seed=0):
+def next_token_losses(model, batch):
+    return model(**batch, labels=batch["input_ids"].roll(-1, 1))
+
+
+def step(ddp, optimizer, seed=0, token_losses=next_token_losses):
     """One step on a global batch of four sequences. Returns its mean loss, on every rank."""
     from megatron.core import parallel_state
     from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -26,8 +30,7 @@ def step(ddp, optimizer, seed=0):
     batches = [models.batch(1, seed=4 * seed + index) for index in range(4)][rank::ranks]
 
     def forward_step(iterator, model):
-        batch = next(iterator)
-        losses = model(**batch, labels=batch["input_ids"].roll(-1, 1))
+        losses = token_losses(model, next(iterator))
         return losses, lambda losses: (losses.float().mean(), {"loss": losses.float().mean().item()})
 
     ddp.zero_grad_buffer()

@@ -1,0 +1,49 @@
+"""`GPTModel.forward` takes `padding_mask` from 0.16.
+
+The mask keeps padding out of an MoE router's auxiliary loss, z-loss and expert bias, and does nothing else. On
+earlier releases it is accepted wherever it cannot matter: a dense model, a router with none of the three, a pass
+without gradients, or a mask that marks no token. Otherwise it is refused. The patch can go with support for 0.15.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mcompat.engine import Function, Patch, lacks_parameter, refuse, wrap
+
+FORWARD = "megatron.core.models.gpt.gpt_model:GPTModel.forward"
+
+
+def _router_statistics(config: Any) -> list[str]:
+    """The config fields that turn on something which counts tokens."""
+    if not config.num_moe_experts:
+        return []
+    coefficients = config.moe_aux_loss_coeff
+    in_use = {
+        "moe_aux_loss_coeff": any(coefficients) if isinstance(coefficients, (list, tuple)) else coefficients,
+        "moe_z_loss_coeff": config.moe_z_loss_coeff,
+        "moe_router_enable_expert_bias": config.moe_router_enable_expert_bias,
+    }
+    return [name for name, value in in_use.items() if value]
+
+
+def accept_padding_mask(original: Function) -> Function:
+    def forward(self: Any, *args: Any, padding_mask: Any = None, **kwargs: Any) -> Any:
+        if padding_mask is not None and (fields := _router_statistics(self.config)):
+            import torch
+
+            if torch.is_grad_enabled() and padding_mask.any():
+                why = f"its router would count the padding towards {' and '.join(fields)}"
+                refuse("GPTModel.forward(padding_mask=...)", since="0.16", why=why)
+        return original(self, *args, **kwargs)
+
+    return forward
+
+
+PATCH = Patch(
+    id="forward-padding-mask",
+    symptom="TypeError: GPTModel.forward() got an unexpected keyword argument 'padding_mask'",
+    when={"megatron-core": ">=0.11,<0.16"},
+    actions=[wrap(FORWARD, accept_padding_mask, needed=lacks_parameter("padding_mask"))],
+    refuses=[f"{FORWARD}(padding_mask)"],
+)
