@@ -168,7 +168,7 @@ def policy_into_critic(folder):
 
 @pytest.mark.core(">=0.16,<0.17")
 def test_without_the_patch_a_policy_checkpoint_does_not_load(tmp_path):
-    with pytest.raises(Exception, match="value_weight"):
+    with pytest.raises(BaseException, match="value_weight"):
         stock(policy_into_critic, tmp_path)
 
 
