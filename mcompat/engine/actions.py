@@ -177,6 +177,8 @@ def alias(target: str, source: str, *, needed: Probe | None = None, when: When =
             return fallback(wanted)
 
         _name_after(__getattr__, module, "__getattr__")
+        if fallback is not None:
+            vars(__getattr__)["__wrapped__"] = fallback
         journal.set(module, "__getattr__", __getattr__)
 
     return dataclasses.replace(

@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 _VARIADIC = {Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD}
-_MAX_DEPTH = 6
+_MAX_DEPTH = 4  # of wrappers that do not declare what they wrap
 
 
 def unbound(value: Any) -> Any:
@@ -24,7 +24,7 @@ def unbound(value: Any) -> Any:
 def _held_by(function: Any, owner: object) -> list[Any]:
     if isinstance(function, (functools.partial, functools.partialmethod)):
         return [function.func, *function.args, *function.keywords.values()]
-    held = [getattr(function, "__wrapped__", None)]
+    held = []
     if type(function) is FunctionType:
         for cell in function.__closure__ or ():
             try:
@@ -44,9 +44,10 @@ def layers(function: Any, owner: object = None) -> Iterator[Any]:
     for _ in range(_MAX_DEPTH):
         below = []
         for layer in level:
-            if id(layer) not in seen:
+            if layer is not None and id(layer) not in seen:
                 seen.add(id(layer))
                 yield layer
+                level.append(getattr(layer, "__wrapped__", None))
                 held = map(unbound, _held_by(layer, owner))
                 below += [value for value in held if callable(value) and not isinstance(value, type)]
         level = below

@@ -77,7 +77,9 @@ def _run_schedule(model: Any, tokens: torch.Tensor, forward: Forward, finish: Ca
 
 
 @torch.no_grad()
-def outputs(model: Any, tokens: torch.Tensor, width: int = VOCABULARY, forward: Forward = padded_forward) -> torch.Tensor:
+def outputs(
+    model: Any, tokens: torch.Tensor, width: int = VOCABULARY, forward: Forward = padded_forward
+) -> torch.Tensor:
     """The logits, or with `width=1` a critic's values, of the whole batch."""
     whole = torch.zeros(*tokens.shape, width, device=tokens.device)
 
