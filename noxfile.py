@@ -12,7 +12,7 @@ sys.path.insert(0, str(ROOT))
 
 # matrix/environments.py builds the environments, so that the rows can share one torch.
 nox.options.default_venv_backend = "none"
-nox.options.tags = ["ci"]
+nox.options.sessions = ["ci"]
 
 for module in pkgutil.iter_modules([str(ROOT / "matrix")]):
     importlib.import_module(f"matrix.{module.name}")
