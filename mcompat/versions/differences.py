@@ -1,4 +1,4 @@
-"""Numbers that differ between releases for the same program. No patch changes them by default; the doctor lists them."""
+"""Numbers that differ between releases for one program. No patch changes them by default; the doctor lists them."""
 
 from __future__ import annotations
 
