@@ -1,1 +1,1 @@
-FILES: tuple[str, ...] = ()
+FILES: tuple[str, ...] = ("factory_keywords", "conditions", "overrides")
