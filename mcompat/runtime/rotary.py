@@ -4,27 +4,38 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from mcompat.errors import UsageError
 
 
-class _Cutting(threading.local):
-    suspended = False
+class _Scope(threading.local):
+    whole_tables = False
+    packed_batch = False
 
 
-cutting = _Cutting()
+scope = _Scope()
 
 
 @contextmanager
-def whole_tables() -> Iterator[None]:
-    """Inside, Megatron's rotary classes do not cut their tables for context parallelism."""
-    before, cutting.suspended = cutting.suspended, True
+def _setting(name: str) -> Iterator[None]:
+    before = getattr(scope, name)
+    setattr(scope, name, True)
     try:
         yield
     finally:
-        cutting.suspended = before
+        setattr(scope, name, before)
+
+
+def whole_tables() -> AbstractContextManager[None]:
+    """Inside, Megatron's own code does not cut a table for context parallelism. Its caches do not know that."""
+    return _setting("whole_tables")
+
+
+def packed_batch() -> AbstractContextManager[None]:
+    """Inside, every call of a rotary class means `packed_seq=True`."""
+    return _setting("packed_batch")
 
 
 def is_packed(packed_seq_params: Any) -> bool:
@@ -42,7 +53,7 @@ def read_request(positional: Sequence[Any], packed_seq: bool, cp_group: Any, par
         elif value is not None:
             cp_group = value
     if params is None:
-        return packed_seq, cp_group
+        return packed_seq or scope.packed_batch, cp_group
     if packed_seq and not is_packed(params):
         raise UsageError(f"packed_seq=True contradicts packed_seq_params.qkv_format={params.qkv_format!r}")
     group = getattr(params, "cp_group", None)

@@ -1,1 +1,1 @@
-FILES: tuple[str, ...] = ()
+FILES: tuple[str, ...] = ("attention", "context_parallel", "latent", "fused")

@@ -32,10 +32,10 @@ _KEYWORDS = ("packed_seq", "cp_group", "packed_seq_params")
 
 
 def allow_whole_tables(original: Function) -> Function:
-    from mcompat.runtime.rotary import cutting
+    from mcompat.runtime.rotary import scope
 
     def get_pos_emb_on_this_cp_rank(pos_emb: Any, *args: Any, **kwargs: Any) -> Any:
-        return pos_emb if cutting.suspended else original(pos_emb, *args, **kwargs)
+        return pos_emb if scope.whole_tables else original(pos_emb, *args, **kwargs)
 
     return get_pos_emb_on_this_cp_rank
 

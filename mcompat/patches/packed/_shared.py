@@ -1,0 +1,51 @@
+"""Targets and helpers that the attention patches have in common."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from mcompat.engine import Action, Function, has_parameter, signature_of, wrap
+
+CORE_ATTENTION = "megatron.core.transformer.dot_product_attention:DotProductAttention"
+ATTENTION_MODULE = "megatron.core.transformer.attention"
+
+
+def packs_locally(layer: Any) -> bool:
+    """Whether this layer's packed batches go to mcompat's kernels, and not to TransformerEngine's or a framework's."""
+    forward = getattr(getattr(layer, "core_attention", None), "forward", None)
+    while forward is not None and not hasattr(forward, "mcompat_packs"):
+        forward = getattr(forward, "__wrapped__", None)
+    # Stacks for other devices wrap the local attention in kernels that have conventions of their own.
+    return forward is not None and "torch_npu" not in sys.modules
+
+
+def wrap_attention_layer(make: Callable[[Any], Function]) -> list[Action]:
+    """Wrap the method that runs an attention layer up to its core. From 0.20, schedules also call it directly."""
+    methods = {"forward": "<0.20", "forward_pre_attn_and_core_attn": ">=0.20"}
+    needed = has_parameter("packed_seq_params")
+    return [
+        wrap(f"{ATTENTION_MODULE}:Attention.{method}", make, needed=needed, when={"megatron-core": releases})
+        for method, releases in methods.items()
+    ]
+
+
+class Argument:
+    """One argument of a function, whether it is passed by position or by name. Binding costs 20 times as much."""
+
+    def __init__(self, function: Function, name: str) -> None:
+        parameters = signature_of(function).parameters.values()
+        positional = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+        self.name = name
+        self.index = positional.index(name) if name in positional else sys.maxsize
+
+    def get(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args[self.index] if self.index < len(args) else kwargs.get(self.name)
+
+    def set(self, args: tuple[Any, ...], kwargs: dict[str, Any], value: Any) -> tuple[Any, ...]:
+        """Changes `kwargs` in place, and returns the positional arguments."""
+        if self.index < len(args):
+            return (*args[: self.index], value, *args[self.index + 1 :])
+        kwargs[self.name] = value
+        return args

@@ -1,0 +1,37 @@
+"""Multi-latent attention (MLA) builds and runs with the local attention, packed or not.
+
+MLA tells its core attention the widths of its keys and values, `k_channels` and `v_channels`. Only
+TransformerEngine's takes them, so Megatron's own local MLA spec cannot be built on any release. The patch sets the
+local attention's output width and default scale from them.
+
+It can go when `DotProductAttention` takes both.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mcompat.engine import Function, Patch, lacks_parameter, wrap
+from mcompat.patches.packed._shared import CORE_ATTENTION, Argument
+
+
+def accept_widths(original: Function) -> Function:
+    scale = Argument(original, "softmax_scale")
+
+    def __init__(*args: Any, k_channels: int | None = None, v_channels: int | None = None, **kwargs: Any) -> None:
+        if k_channels is not None and scale.get(args, kwargs) is None:
+            args = scale.set(args, kwargs, k_channels**-0.5)
+        original(*args, **kwargs)
+        if v_channels is not None:
+            args[0].hidden_size_per_partition = args[0].num_attention_heads_per_partition * v_channels
+
+    return __init__
+
+
+PATCH = Patch(
+    id="local-latent-attention",
+    symptom="TypeError: DotProductAttention.__init__() got an unexpected keyword argument 'k_channels'",
+    when={"megatron-core": ">=0.11"},
+    actions=[wrap(f"{CORE_ATTENTION}.__init__", accept_widths, needed=lacks_parameter("k_channels", "v_channels"))],
+    covers=[f"{CORE_ATTENTION}(k_channels)", f"{CORE_ATTENTION}(v_channels)"],
+)

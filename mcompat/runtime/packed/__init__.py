@@ -1,0 +1,1 @@
+"""Packed sequences and context parallelism for Megatron's local attention."""
