@@ -67,7 +67,6 @@ def make_model(config: Any = None, spec: Any = None, **arguments: Any) -> Any:
         max_sequence_length=LENGTH,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        parallel_output=False,
         share_embeddings_and_output_weights=True,
         position_embedding_type="rope",
         **arguments,

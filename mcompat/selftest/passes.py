@@ -52,6 +52,13 @@ def sum_over_ranks(part: torch.Tensor) -> torch.Tensor:
     return part / parallel_state.get_tensor_model_parallel_world_size()
 
 
+def _whole_vocabulary(output: torch.Tensor) -> torch.Tensor:
+    """Logits are split over the tensor-parallel ranks; a critic's values are not."""
+    from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
+
+    return output if output.shape[-1] == 1 else gather_from_tensor_model_parallel_region(output)
+
+
 def _run_schedule(model: Any, tokens: torch.Tensor, forward: Forward, finish: Callable[..., Any], train: bool) -> None:
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
@@ -84,7 +91,7 @@ def outputs(
     whole = torch.zeros(*tokens.shape, width, device=tokens.device)
 
     def collect(part: Any, output: torch.Tensor, non_loss_data: bool = True) -> None:
-        whole[part] = output
+        whole[part] = _whole_vocabulary(output)
 
     _run_schedule(model, tokens, forward, collect, train=False)
     return sum_over_ranks(whole)
@@ -101,7 +108,7 @@ def train_step(
     total = torch.zeros((), device=tokens.device)
 
     def loss(part: Any, output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-        share = token_losses(output, lambda whole: whole[part]).sum() / tokens.numel()
+        share = token_losses(_whole_vocabulary(output), lambda whole: whole[part]).sum() / tokens.numel()
         total.add_(share.detach())
         # Releases count tokens differently under context parallelism. A count of zero leaves the sum as it is.
         return share, torch.zeros((), dtype=torch.int, device=tokens.device), {}

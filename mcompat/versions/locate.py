@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mcompat.versions.table import CORE, MEGATRON_BRIDGE
 
-_IMPORT_NAMES = {CORE: "megatron.core", MEGATRON_BRIDGE: "megatron.bridge"}
+_IMPORT_NAMES = {CORE: "megatron.core", MEGATRON_BRIDGE: "megatron.bridge", "ms-swift": "swift"}
 _VERSION_FIELDS = ("MAJOR", "MINOR", "PATCH", "PRE_RELEASE")
 
 
@@ -62,7 +62,21 @@ def _search_path(package: str) -> Sequence[str]:
     if package in sys.modules:
         return list(getattr(sys.modules[package], "__path__", ()))
     spec = find_spec(package)
-    return list(spec.submodule_search_locations or ()) if spec else ()
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    if folders and spec and spec.origin and package == "megatron" and _extends_path(spec.origin):
+        import pkgutil
+
+        return pkgutil.extend_path(folders, package)
+    return folders
+
+
+def _extends_path(init: str) -> bool:
+    """Whether an `__init__.py` makes its package a namespace in the old way."""
+    try:
+        with open(init, "rb") as file:
+            return b"extend_path" in file.read()
+    except OSError:
+        return False
 
 
 @functools.cache

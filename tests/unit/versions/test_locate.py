@@ -33,13 +33,14 @@ def test_the_code_that_comes_first_on_the_path_wins_over_metadata(tmp_path, monk
     assert "megatron" not in sys.modules
 
 
-def test_a_stray_init_file_hides_the_core_as_it_would_from_an_import(tmp_path, monkeypatch):
+@pytest.mark.parametrize("init", ["", "import pkgutil; __path__ = pkgutil.extend_path(__path__, __name__)"])
+def test_a_stray_init_file_hides_the_core_unless_it_extends_the_path(tmp_path, monkeypatch, init):
     tree(tmp_path / "site", 18)
     (tmp_path / "stray" / "megatron").mkdir(parents=True)
-    (tmp_path / "stray" / "megatron" / "__init__.py").touch()
+    (tmp_path / "stray" / "megatron" / "__init__.py").write_text(init)
     for folder in ("site", "stray"):
         monkeypatch.syspath_prepend(tmp_path / folder)
-    assert installed() is None
+    assert (installed() is not None) == bool(init)
 
 
 @pytest.mark.parametrize("metadata", ["0.14.0", None])
