@@ -146,12 +146,15 @@ def _untie(chunk: Any, language_model: Any) -> None:
             vars(language_model.embedding.word_embeddings.weight).pop(flag, None)
 
 
-def attach_value_head(model: Model, *, seed: int = 0) -> Model:
+def attach_value_head(model: Model, *, seed: int = 0, **callback_arguments: Any) -> Model:
     """Replace the output layer of a model, or of a list of pipeline chunks, with a value head. Returns `model`.
 
     Called without labels, the model then gives fp32 values shaped [batch, sequence, 1]. Call this on every rank,
-    before wrapping the model in DDP. The head's first weights depend on `seed` alone.
+    before wrapping the model in DDP. The head's first weights depend on `seed` alone. The keywords that mbridge
+    passes to a callback are accepted, and not needed.
     """
+    if unknown := callback_arguments.keys() - {"pre_process", "post_process", "config", "hf_config"}:
+        raise UsageError(f"attach_value_head() has no argument {', '.join(sorted(unknown))}")
     pairs = [(chunk, _language_model(chunk)) for chunk in chunks_of(model)]
     for pair in pairs:
         for obstacle in _obstacles(*pair):

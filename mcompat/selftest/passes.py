@@ -28,6 +28,17 @@ def padded_forward(model: Any, tokens: torch.Tensor, positions: torch.Tensor, **
     return model(tokens, positions, causal_mask(tokens.shape[1]) if whole_sequence else None, **keywords)
 
 
+def packed_forward(model: Any, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """The same sequences, end to end in one row."""
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    length = tokens.shape[1] * model.config.context_parallel_size
+    starts = length * torch.arange(len(tokens) + 1, dtype=torch.int32, device=tokens.device)
+    packing = PackedSeqParams("thd", starts, starts, max_seqlen_q=length, max_seqlen_kv=length)
+    output = model(tokens.reshape(1, -1), positions.reshape(1, -1), None, packed_seq_params=packing)
+    return output.view(*tokens.shape, -1) if getattr(model, "module", model).post_process else output
+
+
 def own_rows(count: int) -> torch.Tensor:
     from megatron.core import parallel_state
 
@@ -70,7 +81,7 @@ def _run_schedule(model: Any, tokens: torch.Tensor, forward: Forward, finish: Ca
         part = (rows[:, None], positions)
         return forward(model, tokens[part], positions.expand(len(rows), -1)), functools.partial(finish, part)
 
-    packed = getattr(forward, "packs", False)
+    packed = forward is packed_forward
     get_forward_backward_func()(
         forward_step_func=forward_step,
         data_iterator=iter(micro_batches),

@@ -18,7 +18,7 @@ import mcompat
 from mcompat.selftest import ppo, rollout
 from mcompat.selftest.layout import Layout
 from mcompat.selftest.models import LENGTH, PROMPT, initialize, make_config, make_model, make_trainer, random_tokens
-from mcompat.selftest.passes import language_model_losses, outputs, padded_forward
+from mcompat.selftest.passes import language_model_losses, outputs, packed_forward, padded_forward
 from mcompat.selftest.weights import seed_weights
 
 Metrics = dict[str, Any]
@@ -129,6 +129,11 @@ def distributed_optimizer(run: Run) -> Metrics:
     return {"difference": _difference("losses", losses, _plain_losses())}
 
 
+def packed(run: Run) -> Metrics:
+    losses = language_model_losses(make_trainer(make_model()), _tokens(), forward=packed_forward)
+    return {"difference": _difference("packed and padded losses", losses, _plain_losses())}
+
+
 def experts(run: Run) -> Metrics:
     config = make_config(num_moe_experts=4, moe_ffn_hidden_size=32, moe_token_dispatcher_type="alltoall")
     return {"losses": language_model_losses(make_trainer(make_model(config)), _tokens())}
@@ -194,6 +199,7 @@ STAGES: dict[str, Callable[[Run], Metrics]] = {
     "timers": timers,
     "distributed-optimizer": distributed_optimizer,
     "experts": experts,
+    "packed": packed,
     "ppo": reinforce,
     "save-and-resume": resume,
     "critic-from-policy": critic_from_policy,
