@@ -1,0 +1,1 @@
+"""`mcompat doctor`: collect plain records about the environment, then render them."""

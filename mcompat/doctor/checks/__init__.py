@@ -1,0 +1,35 @@
+"""The checks that import nothing. Each takes the environment and yields findings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from mcompat.doctor.checks import ascend, backends, fit, frameworks, installs, patches, requirements, trees
+from mcompat.doctor.environment import Environment
+from mcompat.doctor.records import Finding
+
+CHECKS: tuple[Callable[[Environment], Iterable[Finding]], ...] = (
+    trees.megatron_namespace,
+    trees.megatron_trees,
+    trees.later_path_changes,
+    installs.package_metadata,
+    installs.installed_files,
+    fit.missing_packages,
+    fit.tested_releases,
+    fit.python_version,
+    fit.torch_version,
+    fit.bridge_pairs,
+    fit.bridge_transformers,
+    requirements.declared_requirements,
+    requirements.declared_python,
+    frameworks.verl,
+    frameworks.slime,
+    frameworks.ms_swift,
+    frameworks.mcore_adapter,
+    backends.absent_backends,
+    backends.transformer_engine_parts,
+    backends.compiled_extensions,
+    ascend.ascend_stack,
+    patches.settings,
+    patches.differences_in_numbers,
+)

@@ -1,0 +1,1 @@
+"""`--deep`: real imports, then a save and a resume, each in a child process with a time limit."""
