@@ -1,0 +1,35 @@
+"""megatron-bridge 0.2 ignores `head_dim`: Qwen3 gets 128, and other families the hidden size over the heads.
+
+The provider now gets the config's value as `kv_channels`. Multi-latent attention, where `head_dim` means something
+else, is left alone.
+
+It can go when 0.2 is no longer supported.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mcompat.engine import Function, Patch, always, wrap
+from mcompat.patches.bridges._targets import AUTO_BRIDGE, megatron_bridge
+
+
+def copy_head_dim(original: Function) -> Function:
+    from mcompat.runtime.bridges.hf_config import text_config
+
+    def to_megatron_provider(self: Any, *args: Any, **kwargs: Any) -> Any:
+        provider = original(self, *args, **kwargs)
+        head_dim = getattr(text_config(getattr(self.hf_pretrained, "config", self.hf_pretrained)), "head_dim", None)
+        if head_dim and not provider.multi_latent_attention:
+            provider.kv_channels = head_dim
+        return provider
+
+    return to_megatron_provider
+
+
+PATCH = Patch(
+    id="megatron-bridge-head-dim",
+    symptom="RuntimeError: shape is invalid for input of size, while loading linear_qkv",
+    when=megatron_bridge("<0.3"),
+    actions=[wrap(f"{AUTO_BRIDGE}.to_megatron_provider", copy_head_dim, needed=always)],
+)

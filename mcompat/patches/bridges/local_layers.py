@@ -1,0 +1,145 @@
+"""megatron-bridge builds TransformerEngine's layers by default, and Qwen3-VL whatever the provider says.
+
+Where TransformerEngine is absent it builds Megatron's own layers, with the fused kernels that are not installed turned
+off. Their norms and experts get the mappings of their TransformerEngine counterparts, and before 0.5 the experts get
+their global numbers under expert parallelism. Attention stays causal when it is given a padding mask, as
+TransformerEngine's does. Before megatron-core 0.18, weights built without initialisation are marked as tensor-parallel
+shards, or the gradient norm would miss them.
+
+Refused: FP8 and other features that need TransformerEngine, and models that are written in terms of its layers, such
+as Gemma 2 and later and, from 0.4, the vision tower of Qwen3-VL.
+
+It can go when megatron-bridge falls back on the local layer spec.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mcompat.engine import Function, Patch, all_of, mentions, not_, wrap
+from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, MODELS, megatron_bridge, without_te
+
+_CONVERSION = f"{MODELS}.conversion"
+_LOOKUP = f"{_CONVERSION}.mapping_registry:MegatronMappingRegistry.megatron_to_hf_lookup"
+_BEFORE_LOCAL_EXPERTS = megatron_bridge("<0.5")
+
+
+def build_for_provider(original: Function) -> Function:
+    def transformer_engine_layer_spec(config: Any) -> Any:
+        from mcompat.runtime.bridges.local_layers import layer_spec
+
+        config.moe_grouped_gemm = False
+        return layer_spec(config.normalization, config.num_moe_experts, config.qk_layernorm)
+
+    return transformer_engine_layer_spec
+
+
+def build_for_builder(original: Function) -> Function:
+    def build_model(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from megatron.training.models.gpt import default_layer_spec
+
+        from mcompat.runtime.bridges.local_layers import keep_causal
+        from mcompat.runtime.bridges.shadow import attribute
+
+        config = self._model_config
+        if config.transformer_layer_spec is not None or config.transformer.transformer_impl != "transformer_engine":
+            return original(self, *args, **kwargs)
+
+        def local_spec(config: Any, vp_stage: int | None = None) -> Any:
+            return keep_causal(default_layer_spec(config, vp_stage))
+
+        with (
+            attribute(config.transformer, "transformer_impl", "local"),
+            attribute(config, "transformer_layer_spec", local_spec),
+        ):
+            return original(self, *args, **kwargs)
+
+    return build_model
+
+
+def turn_off_fusions(original: Function) -> Function:
+    def finalize(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from mcompat.runtime.bridges.local_layers import unfused
+
+        for name, value in unfused(vars(self)).items():
+            setattr(self, name, value)
+        return original(self, *args, **kwargs)
+
+    return finalize
+
+
+def mark_shards(original: Function) -> Function:
+    def _create_model(*args: Any, **kwargs: Any) -> Any:
+        from mcompat.runtime.bridges import local_layers
+
+        chunks = original(*args, **kwargs)
+        for chunk in chunks:
+            local_layers.mark_shards(chunk)
+        return chunks
+
+    return _create_model
+
+
+def fall_back_on_te_names(original: Function) -> Function:
+    from mcompat.runtime.bridges.local_names import fused_name, grouped_name
+
+    def megatron_to_hf_lookup(self: Any, megatron_param_name: str) -> Any:
+        mapping = original(self, megatron_param_name)
+        if mapping is None and (other := grouped_name(megatron_param_name) or fused_name(megatron_param_name)):
+            return original(self, other)
+        return mapping
+
+    return megatron_to_hf_lookup
+
+
+def prefer_grouped_names(original: Function) -> Function:
+    """Only under its grouped name can an expert be gathered from other ranks."""
+    from mcompat.runtime.bridges.local_names import grouped_name
+
+    def megatron_to_hf_lookup(self: Any, megatron_param_name: str) -> Any:
+        grouped = grouped_name(megatron_param_name)
+        return (grouped and original(self, grouped)) or original(self, megatron_param_name)
+
+    return megatron_to_hf_lookup
+
+
+def number_experts_globally(original: Function) -> Function:
+    from mcompat.runtime.bridges.local_names import shift_expert
+
+    def _megatron_local_name_to_global(models: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        name = original(models, config, *args, **kwargs)
+        if ".local_experts." not in name:
+            return name
+        from megatron.core import parallel_state
+
+        each = config.num_moe_experts // parallel_state.get_expert_model_parallel_world_size()
+        return shift_expert(name, each * parallel_state.get_expert_model_parallel_rank())
+
+    return _megatron_local_name_to_global
+
+
+PATCH = Patch(
+    id="megatron-bridge-local-layers",
+    symptom="NameError: name 'TESpecProvider' is not defined",
+    when=MEGATRON_BRIDGE,
+    actions=[
+        wrap(f"{MODELS}.gpt_provider:transformer_engine_layer_spec", build_for_provider, needed=without_te),
+        wrap(
+            f"{MODELS}.gpt.gpt_builder:GPTModelBuilder.build_model",
+            build_for_builder,
+            needed=without_te,
+            when=megatron_bridge(">=0.8"),
+        ),
+        wrap(f"{MODELS}.transformer_config:TransformerConfig.finalize", turn_off_fusions, needed=without_te),
+        wrap(f"{MODELS}.transformer_config:MLATransformerConfig.finalize", turn_off_fusions, needed=without_te),
+        wrap(f"{MODELS}.model_provider:_create_model", mark_shards, needed=without_te, when={"megatron-core": "<0.18"}),
+        wrap(_LOOKUP, fall_back_on_te_names, needed=without_te),
+        wrap(_LOOKUP, prefer_grouped_names, needed=without_te, when=_BEFORE_LOCAL_EXPERTS),
+        wrap(
+            f"{_CONVERSION}.model_bridge:_megatron_local_name_to_global",
+            number_experts_globally,
+            needed=all_of(without_te, not_(mentions(".experts.local_experts."))),
+            when=_BEFORE_LOCAL_EXPERTS,
+        ),
+    ],
+)

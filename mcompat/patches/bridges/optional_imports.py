@@ -1,0 +1,49 @@
+"""The bridges import TransformerEngine and modelopt at module level, for features that most models never use.
+
+Where TransformerEngine is absent, those few modules get stand-ins that only they can see. Megatron still finds both
+packages absent, and using a stand-in raises an error that names the package.
+
+It can go when the bridges guard these imports.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+
+from mcompat.engine import Action, Patch, around_import
+from mcompat.patches.bridges._targets import MBRIDGE, MEGATRON_BRIDGE, MODELS, megatron_bridge, without_te
+
+
+def stand_ins(module: str, when: dict[str, str] | None = None) -> Action:
+    def context() -> AbstractContextManager[None]:
+        from mcompat.runtime.bridges.stand_ins import importing
+
+        return importing(module)
+
+    return around_import(module, context, needed=without_te, when=when)
+
+
+PATCHES = (
+    Patch(
+        id="mbridge-optional-imports",
+        symptom="ModuleNotFoundError: No module named 'transformer_engine'",
+        when={**MBRIDGE, "megatron-core": "<0.13"},
+        actions=[
+            stand_ins("mbridge.models.gemma3.projector"),
+            stand_ins("mbridge.models.internvl3.transformer_layer"),
+        ],
+    ),
+    Patch(
+        id="megatron-bridge-optional-imports",
+        symptom="ModuleNotFoundError: No module named 'transformer_engine'",
+        when=MEGATRON_BRIDGE,
+        actions=[
+            stand_ins("megatron.bridge.peft.lora_layers"),
+            stand_ins("megatron.bridge.peft.lora", megatron_bridge("<0.6")),
+            stand_ins(f"{MODELS}.gpt_provider", megatron_bridge("<0.3")),
+            stand_ins(f"{MODELS}.conversion.auto_bridge", megatron_bridge(">=0.4,<0.6")),
+            stand_ins(f"{MODELS}.muse_glimmer.modeling_muse_glimmer", megatron_bridge(">=0.8")),
+            stand_ins(f"{MODELS}.beam.modeling_beam", megatron_bridge(">=0.8")),
+        ],
+    ),
+)

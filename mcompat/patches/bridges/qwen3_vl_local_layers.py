@@ -1,0 +1,51 @@
+"""megatron-bridge's Qwen3-VL providers build TransformerEngine's layers, whatever their `transformer_layer_spec` says.
+
+Where TransformerEngine is absent, the language model gets Megatron's own layers. From 0.4 the vision tower is written
+in terms of TransformerEngine too, and is refused.
+
+It can go when these providers honour `transformer_layer_spec`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mcompat.engine import Function, Patch
+from mcompat.patches.bridges._qwen3_vl import MEGATRON_BRIDGE_VL, wrap_if_present
+from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, without_te
+
+
+def build_local(original: Function) -> Function:
+    def spec(*args: Any, num_experts: int | None = None, qk_layernorm: bool = False, **kwargs: Any) -> Any:
+        from mcompat.runtime.bridges.local_layers import layer_spec
+
+        return layer_spec("RMSNorm", num_experts, qk_layernorm)
+
+    return spec
+
+
+def refuse_vision_tower(original: Function) -> Function:
+    def spec(*args: Any, **kwargs: Any) -> Any:
+        from mcompat.runtime.bridges.stand_ins import needs
+
+        needs("From megatron-bridge 0.4, the vision tower of Qwen3-VL")
+
+    return spec
+
+
+PATCH = Patch(
+    id="megatron-bridge-qwen3-vl-local-layers",
+    symptom="NameError: name 'TESpecProvider' is not defined",
+    when=MEGATRON_BRIDGE,
+    actions=[
+        wrap_if_present(
+            (MEGATRON_BRIDGE_VL[0], ""),
+            "qwen3_vl_provider:get_gpt_layer_with_transformer_engine_spec",
+            build_local,
+            without_te,
+        ),
+        wrap_if_present(
+            MEGATRON_BRIDGE_VL, "model:get_vit_layer_with_transformer_engine_spec", refuse_vision_tower, without_te
+        ),
+    ],
+)

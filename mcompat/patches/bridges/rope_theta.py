@@ -1,0 +1,60 @@
+"""transformers 5 moved `rope_theta` into `rope_parameters`, where mbridge and megatron-bridge before 0.4 do not look.
+
+mbridge and megatron-bridge 0.2 raise. 0.3 silently keeps a base of 10000. While the bridge reads the config, it now
+has `rope_theta` and `rope_scaling` as in transformers 4; the config is left as it was. A `rope_theta` that the user
+has set wins. Parameters that differ by layer type are refused.
+
+The same goes for a config that transformers 5 wrote and transformers 4 reads, with a warning.
+
+It can go when those releases are no longer supported.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from mcompat.engine import Function, Patch, always, wrap
+from mcompat.patches.bridges._targets import AUTO_BRIDGE, BRIDGE, MBRIDGE, MODEL_BRIDGE, megatron_bridge
+
+
+def reading(find_config: Function) -> Callable[[Function], Function]:
+    def make(original: Function) -> Function:
+        from mcompat.runtime.bridges.hf_config import as_in_transformers_4
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            with as_in_transformers_4(find_config(*args, **kwargs)):
+                return original(*args, **kwargs)
+
+        return method
+
+    return make
+
+
+_argument = reading(lambda self, hf_config, *args, **kwargs: hf_config)
+_attribute = reading(lambda self, *args, **kwargs: self.hf_config)
+_pretrained = reading(lambda self, *args, **kwargs: getattr(self.hf_pretrained, "config", self.hf_pretrained))
+
+PATCHES = (
+    Patch(
+        id="mbridge-rope-theta",
+        symptom="AttributeError: 'Qwen3Config' object has no attribute 'rope_theta'",
+        when=MBRIDGE,
+        actions=[
+            wrap(f"{BRIDGE}.__init__", _argument, needed=always),
+            wrap(f"{BRIDGE}.set_extra_args", _attribute, needed=always),
+            wrap(f"{BRIDGE}.get_model", _attribute, needed=always),
+        ],
+    ),
+    Patch(
+        id="megatron-bridge-rope-theta",
+        symptom="Wrong logits under transformers 5: the provider has rotary_base=10000",
+        when=megatron_bridge("<0.4"),
+        actions=[
+            wrap(f"{AUTO_BRIDGE}.to_megatron_provider", _pretrained, needed=always),
+            wrap(
+                f"{MODEL_BRIDGE}.hf_config_to_provider_kwargs", _argument, needed=always, when=megatron_bridge(">=0.3")
+            ),
+        ],
+    ),
+)

@@ -1,0 +1,88 @@
+"""The weights that a bridge may leave unloaded, and the errors for all others."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from mcompat.errors import UsageError
+
+_VALUE_HEAD = "output_layer.value_weight"
+_SHOWN = 40
+
+_unmapped: set[str] = set()
+_optional: set[str] = set()
+
+
+def declare_unmapped(*patterns: str) -> None:
+    """Let the bridges skip Megatron parameters that have no Hugging Face counterpart, in loads and in exports.
+
+    A pattern is a parameter's global name, with shell wildcards: "decoder.layers.*.gate.weight". A parameter that
+    the bridge can map is converted even if a pattern matches it. Call this on every rank, before building the model.
+    """
+    _unmapped.update(_checked(patterns, "declare_unmapped"))
+
+
+def allow_partial_load(*patterns: str) -> None:
+    """Let the bridges load a checkpoint that lacks these weights. Their parameters keep the values that they have.
+
+    A pattern is a Hugging Face name, with shell wildcards: "model.layers.3.*", or "*" for any. Weights that the
+    checkpoint has are still loaded. Call this on every rank, before building the model.
+    """
+    _optional.update(_checked(patterns, "allow_partial_load"))
+
+
+def _checked(patterns: Sequence[object], function: str) -> list[str]:
+    names = [pattern for pattern in patterns if isinstance(pattern, str) and pattern]
+    if not names or len(names) != len(patterns):
+        raise UsageError(f"{function} takes one or more name patterns, each a non-empty string, not {patterns!r}")
+    return names
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def any_declared() -> bool:
+    return bool(_unmapped or _optional)
+
+
+def is_value_head(name: str) -> bool:
+    return name.endswith(_VALUE_HEAD)
+
+
+def is_declared(name: str) -> bool:
+    return bool(_unmapped) and _matches(name, _unmapped)
+
+
+def _listed(names: Collection[str]) -> str:
+    lines = sorted(names)[:_SHOWN]
+    if len(names) > _SHOWN:
+        lines.append(f"... and {len(names) - _SHOWN} more")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def reject_unmapped(names: Collection[str]) -> None:
+    if names:
+        raise UsageError(
+            f"The bridge has no Hugging Face mapping for these Megatron parameters:{_listed(names)}\n"
+            f"If they are not meant to be loaded or exported, call mcompat.declare_unmapped({min(names)!r}, ...) "
+            "on every rank before building the model. Wildcards are allowed."
+        )
+
+
+def reject_missing(missing: Mapping[str, Sequence[str]], checkpoint: object) -> None:
+    """`missing` gives, for a Megatron parameter, those of its Hugging Face weights that the checkpoint lacks."""
+    required = {name for names in missing.values() for name in names if not _matches(name, _optional)}
+    if required:
+        raise UsageError(
+            f"The checkpoint {checkpoint} lacks these weights:{_listed(required)}\n"
+            f"To load the rest, call mcompat.allow_partial_load({min(required)!r}, ...) "
+            "on every rank before building the model. Wildcards are allowed."
+        )
+
+
+def report_partial_load(parameters: Collection[str]) -> None:
+    if parameters:
+        logging.getLogger("mcompat").warning("Partial load. These parameters keep their values:%s", _listed(parameters))
