@@ -1,0 +1,18 @@
+"""The contract of every patch that is gated on the installed bridge."""
+
+import pytest
+
+from tests.bridges.drivers import BRIDGE
+from tests.support import contract
+
+PATCH_IDS = contract.patch_ids(BRIDGE)
+
+
+@pytest.fixture(scope="module")
+def findings():
+    return contract.check(PATCH_IDS)
+
+
+@pytest.mark.parametrize("patch_id", PATCH_IDS)
+def test_contract(findings, patch_id):
+    assert findings[patch_id] == []

@@ -1,0 +1,36 @@
+"""Qwen3-VL with images, on the wheel whose vision tower needs no TransformerEngine."""
+
+import pytest
+import torch
+
+from tests.bridges.critics import assert_critic, load_critic
+from tests.bridges.drivers import assert_round_trip, error_of, round_trip, run, run_without
+
+on_0_3 = pytest.mark.core("==0.16.*")
+
+
+@on_0_3
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_round_trip(checkpoint, tied):
+    saved = checkpoint("qwen3_vl", tied)
+    mask = torch.ones_like(saved.inputs["input_ids"])
+    assert_round_trip(saved, run(round_trip, saved._replace(inputs={**saved.inputs, "attention_mask": mask}), ranks=1))
+
+
+@on_0_3
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize("stages", [1, 2])
+def test_critic(checkpoint, tied, stages):
+    saved = checkpoint("qwen3_vl", tied)
+    assert_critic(saved, run(load_critic, saved, pp=stages, ranks=stages))
+
+
+@on_0_3
+def test_symptom(checkpoint):
+    with pytest.raises(NameError, match="TESpecProvider"):
+        run_without("megatron-bridge-qwen3-vl-local-layers", round_trip, checkpoint("qwen3_vl"))
+
+
+@pytest.mark.core(">=0.17")
+def test_a_vision_tower_written_for_te_is_refused(checkpoint):
+    assert "vision tower of Qwen3-VL needs TransformerEngine" in run(error_of, round_trip, checkpoint("qwen3_vl"))
