@@ -73,8 +73,11 @@ class Journal:
 
 
 def redirect_copies(pairs: Iterable[tuple[Any, Any]]) -> None:
-    """Rebind every module-level name that holds the first of a pair to the second, following chains of pairs."""
-    successors = {id(old): new for old, new in pairs if old is not MISSING and new is not MISSING}
+    """Rebind every module-level name that holds the first of a pair to the second, as if pair by pair."""
+    successors: dict[int, Any] = {}
+    for old, new in reversed(list(pairs)):
+        if old is not MISSING and new is not MISSING:
+            successors[id(old)] = successors.get(id(new), new)
     if not successors:
         return
     for module in list(sys.modules.values()):
@@ -83,5 +86,5 @@ def redirect_copies(pairs: Iterable[tuple[Any, Any]]) -> None:
         # Not `vars` or `getattr`: either would trigger a lazy module's import.
         namespace = object.__getattribute__(module, "__dict__")
         for name, value in list(namespace.items()):
-            while id(value) in successors:
-                value = namespace[name] = successors[id(value)]
+            if id(value) in successors:
+                namespace[name] = successors[id(value)]

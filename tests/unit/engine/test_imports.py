@@ -11,7 +11,7 @@ import pytest
 import wrapt
 
 from mcompat import MCompatWarning, PatchError
-from mcompat.engine import add, alias, alias_module, always, around_import, provide_module, wrap
+from mcompat.engine import add, alias, alias_module, always, around_import, provide_module, replace, wrap
 from tests.support.toy import add_100, patch
 
 
@@ -31,6 +31,12 @@ def test_a_late_patch_reaches_copies_and_says_that_it_was_late(toy):
     assert engine.status()[0].late
     engine.revert()
     assert user.double(1) == toy.load().double(1) == 2
+
+
+def test_a_late_patch_may_leave_its_target_as_it_is(toy):
+    user = toy.load("user")
+    toy.apply(patch(replace("toy.maths:double", lambda old: old)), patch(id="second"), patch(id="third"))
+    assert user.double(1) == 202
 
 
 def test_patching_an_imported_name_leaves_its_definition_alone(toy):
