@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -6,6 +7,10 @@ import pytest
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", NO_VCS_VERSION="1")
 for _name in ("MCOMPAT_AUTO", "MCOMPAT_DEVICE", "MCOMPAT_DISABLE", "MCOMPAT_ENABLE", "MCOMPAT_STRICT"):
     os.environ.pop(_name, None)
+
+# A gloo thread that preempts the sender spins on the sender's lock. Batch scheduling does not preempt on wake-up.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 pytest.register_assert_rewrite("tests.support")
 
