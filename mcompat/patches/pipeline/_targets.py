@@ -18,9 +18,11 @@ OFFSET = "megatron.core.transformer.transformer_layer:get_transformer_layer_offs
 COUNT = "megatron.core.transformer.transformer_block:get_num_layers_to_build"
 DECODER_SPEC = f"{SPECS}:get_gpt_decoder_block_spec"
 MTP_SPEC = f"{SPECS}:get_gpt_mtp_block_spec"
+MTP_BACKEND_SPEC = f"{MTP_SPEC}_for_backend"
 MTP_COUNT = f"{MTP}:get_mtp_num_layers_to_build"
 MTP_OFFSET = f"{MTP}:get_mtp_layer_offset"
 HETEROGENEOUS_SPEC = "megatron.core.models.gpt.heterogeneous.heterogeneous_layer_specs:get_gpt_heterogeneous_layer_spec"
+FORWARD_STEP = "megatron.core.pipeline_parallel.schedules:forward_step"
 
 GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
 BERT = "megatron.core.models.bert.bert_model:BertModel"
@@ -28,7 +30,16 @@ BLOCK = "megatron.core.transformer.transformer_block:TransformerBlock"
 LAYER = "megatron.core.transformer.transformer_layer:TransformerLayer"
 
 # Where `vp_stage` stands among the positional arguments on the newest release. `pp_rank` follows it.
-POSITION = {OFFSET: 1, COUNT: 1, DECODER_SPEC: 4, MTP_SPEC: 3, MTP_COUNT: 1, MTP_OFFSET: 1, HETEROGENEOUS_SPEC: 2}
+POSITION = {
+    OFFSET: 1,
+    COUNT: 1,
+    DECODER_SPEC: 4,
+    MTP_SPEC: 3,
+    MTP_BACKEND_SPEC: 3,
+    MTP_COUNT: 1,
+    MTP_OFFSET: 1,
+    HETEROGENEOUS_SPEC: 2,
+}
 
 
 def config_in(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

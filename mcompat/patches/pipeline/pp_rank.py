@@ -44,12 +44,11 @@ _POSITION = {**targets.POSITION, **dict.fromkeys(_LAYOUT_METHODS, 2)}
 _LACKING = {
     targets.DECODER_SPEC: "<0.15",
     targets.MTP_SPEC: ">=0.12,<0.15",
-    f"{targets.MTP_SPEC}_for_backend": ">=0.13,<0.15",
+    targets.MTP_BACKEND_SPEC: ">=0.13,<0.15",
     targets.HETEROGENEOUS_SPEC: ">=0.12,<0.15",
     targets.MTP_OFFSET: ">=0.12,<0.20",
     **dict.fromkeys(_LAYOUT_METHODS, ">=0.13,<0.15"),
 }
-_POSITION[f"{targets.MTP_SPEC}_for_backend"] = _POSITION[targets.MTP_SPEC]
 # No probe can see that a function drops its argument, and honouring it twice changes nothing.
 _LACKING_OR_DROPPING = {
     targets.OFFSET: "",

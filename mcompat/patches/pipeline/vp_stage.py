@@ -126,7 +126,6 @@ _CLASSES = {
     f"{targets.MTP}:MultiTokenPredictionLayer": ">=0.12,<0.13",
 }
 _FLOAT16 = "megatron.core.transformer.module:Float16Module"
-_FORWARD_STEP = "megatron.core.pipeline_parallel.schedules:forward_step"
 _READ_THE_GLOBAL_RANK = [
     f"{targets.BLOCK}.sharded_state_dict",
     "megatron.core.models.common.language_module.language_module:LanguageModule.setup_embeddings_and_output_layer",
@@ -144,7 +143,7 @@ PATCH = Patch(
         *(wrap(f"{cls}.__init__", in_constructor, needed=_LACKS, when=_on(on)) for cls, on in _CLASSES.items()),
         *(wrap(target, at_own_stage, needed=_IGNORES, when=_OLD) for target in _READ_THE_GLOBAL_RANK),
         wrap(f"{_FLOAT16}.__init__", inherit_stage, needed=_IGNORES, when=_OLD),
-        wrap(_FORWARD_STEP, in_forward_step, needed=_LACKS, when=_OLD),
+        wrap(targets.FORWARD_STEP, in_forward_step, needed=_LACKS, when=_OLD),
     ],
-    covers=[f"{target}(vp_stage)" for target in (*targets.PREDICATES, *_FUNCTIONS, *_CLASSES, _FORWARD_STEP)],
+    covers=[f"{target}(vp_stage)" for target in (*targets.PREDICATES, *_FUNCTIONS, *_CLASSES, targets.FORWARD_STEP)],
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -65,3 +65,9 @@ def at_pp_rank(pp_rank: int | None, config: Any) -> Iterator[None]:
         _MPU_PIPELINE_MODEL_PARALLEL_WORLD_SIZE=config.pipeline_model_parallel_size,
     ):
         yield
+
+
+def with_sizes(pp_size: int | None, vp_size: int | None) -> AbstractContextManager[None]:
+    return _globals_set(
+        _MPU_PIPELINE_MODEL_PARALLEL_WORLD_SIZE=pp_size, _VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE=vp_size
+    )

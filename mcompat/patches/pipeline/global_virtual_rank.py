@@ -1,0 +1,79 @@
+"""Run interleaved pipelining from code written for 0.12, such as verl 0.5, on 0.13 and later. Opt-in.
+
+Such code calls `set_virtual_pipeline_model_parallel_rank` and never passes `vp_stage`. With this patch:
+
+- layer placement and the model, block and layer constructors take a missing `vp_stage` from the global rank;
+- `is_pipeline_first_stage()`, `is_pipeline_last_stage()` and `is_rank_in_embedding_group()` again consider the global
+  rank by default, for callers outside Megatron;
+- the schedule sets the global rank while it runs a chunk's forward step and loss function.
+
+It is off by default because code written for 0.13 makes the same no-argument calls and expects the other answer.
+It can go when no supported framework relies on the global rank.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from mcompat.engine import Function, Patch, has_parameter, signature_of, wrap
+from mcompat.patches.pipeline import _targets as targets
+
+
+def in_predicate(original: Function) -> Function:
+    from mcompat.runtime.pipeline.position import parallel_state
+
+    def predicate(ignore_virtual: bool | None = None, vp_stage: int | None = None) -> Any:
+        if ignore_virtual is None:
+            ignore_virtual = vp_stage is not None or sys._getframe(1).f_globals.get("__name__", "").startswith(
+                "megatron."
+            )
+        if vp_stage is None:
+            vp_stage = parallel_state().get_virtual_pipeline_model_parallel_rank()
+        return original(ignore_virtual=ignore_virtual, vp_stage=vp_stage)
+
+    return predicate
+
+
+def fill_stage(original: Function) -> Function:
+    from mcompat.runtime.pipeline.position import parallel_state
+
+    signature = signature_of(original)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        interleaved = call.arguments["config"].virtual_pipeline_model_parallel_size is not None
+        if interleaved and call.arguments.get("vp_stage") is None:
+            call.arguments["vp_stage"] = parallel_state().get_virtual_pipeline_model_parallel_rank()
+        return original(*call.args, **call.kwargs)
+
+    return function
+
+
+def publish_stage(original: Function) -> Function:
+    from mcompat.runtime.pipeline.position import at_vp_stage
+
+    def forward_step(*args: Any, **kwargs: Any) -> Any:
+        with at_vp_stage(kwargs.get("vp_stage")):
+            return original(*args, **kwargs)
+
+    return forward_step
+
+
+_FILLED = [
+    *(targets.OFFSET, targets.COUNT, targets.DECODER_SPEC, targets.MTP_SPEC, targets.MTP_COUNT),
+    *(f"{cls}.__init__" for cls in (targets.GPT, targets.BERT, targets.BLOCK, targets.LAYER)),
+]
+_TAKES_STAGE = has_parameter("vp_stage")
+
+PATCH = Patch(
+    id="global-virtual-rank",
+    symptom="AssertionError: vp_stage must be provided if virtual pipeline model parallel size is set",
+    when={"megatron-core": ">=0.13"},
+    opt_in=True,
+    actions=[
+        *(wrap(target, in_predicate, needed=_TAKES_STAGE) for target in targets.PREDICATES),
+        *(wrap(target, fill_stage, needed=_TAKES_STAGE) for target in _FILLED),
+        wrap(targets.FORWARD_STEP, publish_stage, needed=_TAKES_STAGE),
+    ],
+)
