@@ -1,1 +1,1 @@
-FILES: tuple[str, ...] = ()
+FILES = ("bundle_names", "bundle_keywords", "own_layers")

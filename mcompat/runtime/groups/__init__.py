@@ -1,0 +1,1 @@
+"""Bundles of process groups, under each name that a release has given them."""
