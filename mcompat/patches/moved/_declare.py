@@ -25,10 +25,10 @@ def backport(module: str, names: str, source: str, range_: str = "") -> list[Act
     return [one(name) for name in names.split()]
 
 
-def backported_module(module: str, range_: str = "", **names_by_source: str) -> Action:
+def backported_module(module: str, range_: str = "", after: str | None = None, **names_by_source: str) -> Action:
     """Supply `module`. Each keyword is a file of the backports, and its value the names to take from there."""
     names = {name: f"{_BACKPORTS}.{file}:{name}" for file, names in names_by_source.items() for name in names.split()}
-    return provide_module(f"megatron.core.{module}", names, when=on(range_))
+    return provide_module(f"megatron.core.{module}", names, when=on(range_), after=after and f"megatron.core.{after}")
 
 
 def names_in(module: str, names: str) -> list[str]:

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mcompat.engine import Function, Patch, alias, lacks_parameter, refuse, signature_of, wrap
-from mcompat.patches.moved._declare import Neutral, backport, backported_module, drop_neutral, names_in, on
+from mcompat.patches.moved._declare import Neutral, backport, backported_module, drop_neutral, on
 
 _STRATEGIES = "dist_checkpointing.strategies"
 _BASE, _UTILS, _WRITER = (f"{_STRATEGIES}.{name}" for name in ("base", "async_utils", "filesystem_async"))
@@ -57,11 +57,6 @@ PATCH = Patch(
         wrap(_SAVE, only_strategy("mcore"), needed=lacks_parameter("async_strategy"), when=on("<0.17")),
         wrap(_SAVE, only_strategy("nvrx"), needed=lacks_parameter("async_strategy"), when=on(">=0.20")),
     ],
-    covers=[
-        *names_in(_BASE, "async_calls"),
-        *names_in(_UTILS, "_disable_gc AsyncCallsQueue AsyncRequest"),
-        *names_in(_WRITER, "_process_memory"),
-        f"{_SAVE}(async_strategy)",
-        f"{_QUEUE}(persistent)",
-    ],
+    covers=[f"{_QUEUE}(persistent)"],
+    refuses=[f"{_SAVE}(async_strategy)"],
 )

@@ -1,12 +1,13 @@
 """Small helpers that frameworks import from later releases."""
 
 from mcompat.engine import Patch, alias
-from mcompat.patches.moved._declare import backport, backported_module, names_in, on
+from mcompat.patches.moved._declare import backport, backported_module, on
 
 _STAGE_HELPERS = "is_vp_first_stage is_vp_last_stage is_pp_first_stage is_pp_last_stage"
 _FLAG = "set_experimental_flag is_experimental_enabled"
 _FP8 = "correct_amax_history_if_needed get_fp8_context"
 _MLA = "transformer.multi_latent_attention"
+_MOE, _TRACKER = "transformer.moe.moe_utils", "get_moe_layer_wise_logging_tracker"
 
 PATCHES = [
     Patch(
@@ -39,7 +40,6 @@ PATCHES = [
             *backport("pipeline_parallel.utils", _STAGE_HELPERS, "helpers", ">=0.13"),
             *backport("pipeline_parallel.schedules", "get_schedule_table", "helpers", "<0.12"),
         ],
-        covers=names_in("pipeline_parallel.utils", _STAGE_HELPERS),
     ),
     Patch(
         id="experimental-flag",
@@ -51,7 +51,6 @@ PATCHES = [
             backported_module("config", "<0.12", helpers=f"{_FLAG} ENABLE_EXPERIMENTAL"),
             *backport("config", _FLAG, "helpers", ">=0.12"),
         ],
-        covers=names_in("config", f"{_FLAG} ENABLE_EXPERIMENTAL"),
     ),
     Patch(
         id="fp8-helpers",
@@ -61,7 +60,6 @@ PATCHES = [
         on, and the second FP8 parameters on TransformerEngine 1.x. It can go when 0.11 is no longer supported.""",
         when=on(">=0.11,<0.12"),
         actions=[backported_module("fp8_utils", helpers=_FP8), *backport("enums", "Fp8Recipe", "enums")],
-        covers=names_in("fp8_utils", _FP8),
     ),
     Patch(
         id="layer-helpers",
@@ -93,11 +91,57 @@ PATCHES = [
         actions=backport("transformer.enums", "LayerType", "enums"),
     ),
     Patch(
+        id="activations",
+        symptom="ModuleNotFoundError: No module named 'megatron.core.activations'",
+        doc="""`activations.squared_relu`, `quick_gelu` and `fast_gelu` exist from 0.14. They are added in full, and can
+        go when 0.13 is no longer supported.""",
+        when=on(">=0.11,<0.14"),
+        actions=[backported_module("activations", layers="squared_relu quick_gelu fast_gelu")],
+    ),
+    Patch(
+        id="nvtx-ranges",
+        symptom="ImportError: cannot import name 'nvtx_range_push' from 'megatron.core.utils'",
+        doc="""`utils.nvtx_range_push`, `nvtx_range_pop` and `configure_nvtx_profiling` exist from 0.13. They are added
+        and, as there, mark ranges only once profiling is turned on. They can go when 0.12 is no longer supported.""",
+        when=on(">=0.11,<0.13"),
+        actions=backport("utils", "nvtx_range_push nvtx_range_pop configure_nvtx_profiling", "nvtx"),
+    ),
+    Patch(
+        id="open-file",
+        symptom="ImportError: cannot import name 'open_file' from 'megatron.core.msc_utils'",
+        doc="""`msc_utils.open_file` exists from 0.13 to 0.18. It is added to the others, and goes through the
+        multi-storage client where that is turned on. It can go when frameworks use `maybe_msc.open`.""",
+        when=on(">=0.11"),
+        actions=[
+            backported_module("msc_utils", "<0.13", helpers="open_file"),
+            *backport("msc_utils", "open_file", "helpers", ">=0.19"),
+        ],
+    ),
+    Patch(
+        id="window-attention-helper",
+        symptom="ImportError: cannot import name 'is_layer_window_attention' from 'megatron.core.transformer.utils'",
+        doc="""`transformer.utils.is_layer_window_attention` exists from 0.15. It is added in full, and can go when 0.14
+        is no longer supported.""",
+        when=on(">=0.11,<0.15"),
+        actions=backport("transformer.utils", "is_layer_window_attention", "layers"),
+    ),
+    Patch(
+        id="moe-helpers",
+        symptom="ImportError: cannot import name 'get_tokens_per_expert_and_token_count'",
+        doc="""`moe_utils.get_tokens_per_expert_and_token_count` exists from 0.16, and before 0.13
+        `get_moe_layer_wise_logging_tracker` is in `parallel_state`. Both work in full from `moe_utils`, and can go when
+        0.15 is no longer supported.""",
+        when=on(">=0.11,<0.16"),
+        actions=[
+            *backport(_MOE, "get_tokens_per_expert_and_token_count", "layers"),
+            alias(f"megatron.core.{_MOE}:{_TRACKER}", f"megatron.core.parallel_state:{_TRACKER}", when=on("<0.13")),
+        ],
+    ),
+    Patch(
         id="apply-module",
         symptom="ModuleNotFoundError: No module named 'megatron.core.typed_torch'",
         doc="`typed_torch.apply_module` exists from 0.16. It is added, and can go when 0.15 is no longer supported.",
         when=on(">=0.11,<0.16"),
         actions=[backported_module("typed_torch", helpers="apply_module")],
-        covers=names_in("typed_torch", "apply_module"),
     ),
 ]

@@ -40,5 +40,5 @@ PATCH = Patch(
     ),
     when=on(">=0.11"),
     actions=[drop_neutral(_TARGET, _KEYWORDS)],
-    covers=[f"{_TARGET}({keyword})" for keyword in _KEYWORDS],
+    refuses=[f"{_TARGET}({keyword})" for keyword in _KEYWORDS],
 )

@@ -2,7 +2,7 @@
 
 The imports succeed, and a model without such layers behaves as on 0.12: `get_gpt_mtp_block_spec` returns None,
 `GPTModel` accepts `mtp_block_spec=None` and has `mtp_process` False, and there is no loss to log. `roll_tensor` works
-in full. Asking for the layers themselves is refused.
+as under `roll-tensor`. Asking for the layers themselves is refused.
 
 It can go when 0.11 is no longer supported.
 """
@@ -28,5 +28,5 @@ PATCH = Patch(
         drop_neutral(f"{_MODEL}.__init__", {"mtp_block_spec": Neutral((None,), since="0.12")}),
         add(f"{_MODEL}.mtp_process", lambda: False),
     ],
-    covers=[*names_in(_MODULE, " ".join(_NAMES.values())), f"{_MODEL}(mtp_block_spec)"],
+    refuses=[*names_in(_MODULE, _NAMES["stand_ins"]), f"{_MODEL}(mtp_block_spec)"],
 )

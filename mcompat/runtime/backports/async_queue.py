@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any, NoReturn
 
 from megatron.core.dist_checkpointing.strategies import torch as strategy
@@ -37,15 +38,11 @@ class _NoRequest:
 
 def _classes() -> tuple[Any, Any]:
     if hasattr(strategy, "get_async_strategy"):  # up to 0.19, which also have a writer of their own
-        try:
-            _, names = strategy.get_async_strategy("nvrx")
-        except ImportError:
-            _, names = strategy.get_async_strategy("mcore")
+        _, names = strategy.get_async_strategy("nvrx" if strategy.HAVE_NVRX else "mcore")
         return names["AsyncCallsQueue"], names["AsyncRequest"]
     if not strategy.HAVE_NVRX:
         return _IdleQueue, _NoRequest
-    from nvidia_resiliency_ext.checkpointing.async_ckpt import core
-
+    core = importlib.import_module("nvidia_resiliency_ext.checkpointing.async_ckpt.core")
     return core.AsyncCallsQueue, core.AsyncRequest
 
 

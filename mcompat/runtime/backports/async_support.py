@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 from collections.abc import Iterator
 
 
@@ -18,6 +19,4 @@ def _disable_gc() -> Iterator[None]:
 
 def _process_memory() -> int:
     """Resident bytes of this process."""
-    import psutil
-
-    return int(psutil.Process().memory_info().rss)
+    return int(importlib.import_module("psutil").Process().memory_info().rss)

@@ -24,7 +24,7 @@ def _wrapper_classes() -> tuple[type, ...]:
 
 def unwrap_model(model: Any, module_instances: Any = None) -> Any:
     """The module inside the data-parallel and half-precision wrappers; for a list, a list of them."""
-    wrappers = _wrapper_classes() if module_instances is None else module_instances
+    wrappers: Any = _wrapper_classes() if module_instances is None else module_instances
 
     def inside(module: Any) -> Any:
         return inside(module.module) if isinstance(module, wrappers) else module
@@ -107,6 +107,13 @@ def get_fp8_context(config: Any, layer_no: int = -1, is_init: bool = False) -> A
     if config.fp8:
         refuse(f"get_fp8_context() with fp8={config.fp8!r}", since="0.12")
     return contextlib.nullcontext()
+
+
+def open_file(*args: Any, **kwargs: Any) -> Any:
+    """`open`, or the multi-storage client's if the release has one and it is turned on."""
+    client = getattr(importlib.import_module("megatron.core.msc_utils"), "MultiStorageClientFeature", None)
+    opener = client.import_package().open if client is not None and client.is_enabled() else open
+    return opener(*args, **kwargs)
 
 
 def apply_module(m: torch.nn.Module, *, check_subclass: bool = True) -> Any:

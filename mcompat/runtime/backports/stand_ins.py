@@ -14,7 +14,7 @@ def _class(name: str, *methods: str, since: str | None = None, until: str | None
         refuse(name, since=since, until=until)
 
     members = dict.fromkeys(("__new__", *methods), staticmethod(refuse_use))
-    return type(name, (), {**members, "__module__": __name__})
+    return type(name.rpartition(".")[2], (), {**members, "__module__": __name__})
 
 
 FullyShardedDataParallel = _class("FullyShardedDataParallel", since="0.12")
@@ -25,4 +25,9 @@ MultimodalRotaryEmbedding = _class("MultimodalRotaryEmbedding", since="0.12")
 PipelineParallelLayerLayout = _class("PipelineParallelLayerLayout", "from_str", "parse_str_to_list", since="0.13")
 TransformerModelChunkSchedulePlan = _class("TransformerModelChunkSchedulePlan", "run", since="0.14")
 InferenceWrapperConfig = _class("InferenceWrapperConfig", until="0.16")
-MegatronLegacyTokenizer = _class("MegatronLegacyTokenizer", since="0.15", until="0.16")
+MegatronLegacyTokenizer = _class("MegatronLegacyTokenizer", until="0.16")
+MegatronTokenizer = MegatronLegacyTokenizer
+HybridDeviceOptimizer = _class("HybridDeviceOptimizer", since="0.12")
+Linear = _class("post_training.modelopt.layers.Linear", since="0.12")
+RouterGatingLinearFunction = _class("RouterGatingLinearFunction", "apply", since="0.13")
+TESpecProvider = _class("TESpecProvider", since="0.13")
