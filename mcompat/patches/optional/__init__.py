@@ -1,1 +1,1 @@
-FILES: tuple[str, ...] = ()
+FILES = ("triton", "resiliency", "apex", "unified_memory", "memory_saver")

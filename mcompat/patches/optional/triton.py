@@ -1,0 +1,65 @@
+"""From 0.18, `import megatron.core` fails without triton, for the sake of the two kernels of MoE paged stashing.
+
+Where triton is not installed, that one module is given a placeholder that can define kernels and refuses to launch
+them. `import triton` still fails everywhere else, so torch and the rest of Megatron keep to their fallbacks.
+
+It can go when Megatron guards the import.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from mcompat.engine import Action, Function, Patch, around_import, refuse
+
+
+class Kernel:
+    def __init__(self, function: Function) -> None:
+        self.name = function.__name__
+
+    def __getitem__(self, grid: Any) -> NoReturn:
+        refuse(f"MoE paged stashing ({self.name})", why="it needs triton, which is not installed")
+
+
+_PLACEHOLDER = SimpleNamespace(jit=Kernel, language=SimpleNamespace(constexpr=object))
+
+
+@contextmanager
+def placeholder_for(module: str) -> Iterator[None]:
+    def import_(name: str, *args: Any, **kwargs: Any) -> Any:
+        return _PLACEHOLDER if name.partition(".")[0] == "triton" else builtins.__import__(name, *args, **kwargs)
+
+    # Its own builtins, not sys.modules: the modules that it imports in turn must not see the placeholder.
+    namespace = vars(sys.modules[module])
+    namespace["__builtins__"] = {**vars(builtins), "__import__": import_}
+    try:
+        yield
+    finally:
+        namespace["__builtins__"] = vars(builtins)
+
+
+def triton_is_absent(_: object) -> bool:
+    return sys.modules.get("triton") is None and importlib.util.find_spec("triton") is None
+
+
+def _action(module: str, range_: str) -> Action:
+    context = functools.partial(placeholder_for, module)
+    return around_import(module, context, needed=triton_is_absent, when={"megatron-core": range_})
+
+
+PATCH = Patch(
+    id="without-triton",
+    symptom="ModuleNotFoundError: No module named 'triton'",
+    when={"megatron-core": ">=0.18"},
+    actions=[
+        _action("megatron.core.transformer.moe.paged_stash", "<0.19"),
+        _action("megatron.core.transformer.moe.ops.paged_stash", ">=0.19"),
+    ],
+)
