@@ -1,1 +1,1 @@
-FILES: tuple[str, ...] = ()
+FILES = ("training_arguments",)
