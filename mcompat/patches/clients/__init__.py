@@ -1,1 +1,1 @@
-FILES = ("training_arguments",)
+FILES = ("training_arguments", "star_imports", "latent_without_te")
