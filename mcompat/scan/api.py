@@ -1,0 +1,95 @@
+"""The API of each tested release, as mcompat/scan/generate.py read it from the wheels.
+
+The file maps each module to its entries, and each entry to its forms: `[releases as a bit mask, *record]`. The entry
+"" is the module itself, "C.x" a member of class C, and "C#x" an attribute that only C's instances have.
+"""
+
+from __future__ import annotations
+
+import functools
+import gzip
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mcompat.scan.terms import Class, Function, InstanceOf, Module, Term, term_at
+from mcompat.scan.values import Cover
+from mcompat.scan.world import Project, World
+
+DATA = Path(__file__).with_name("api.json.gz")
+
+Record = list[Any]
+Entries = dict[str, dict[str, Record]]  # one release: module, entry, record
+
+
+class Api:
+    def __init__(self, releases: list[str], modules: dict[str, dict[str, list[Record]]]) -> None:
+        self.releases = releases
+        self.modules = modules
+        self._built: dict[tuple[str, str], Module | None] = {}
+
+    @classmethod
+    def merge(cls, releases: Mapping[str, Entries]) -> Api:
+        modules: dict[str, dict[str, list[Record]]] = {}
+        for index, entries in enumerate(releases.values()):
+            for module, records in entries.items():
+                for entry, record in records.items():
+                    forms = modules.setdefault(module, {}).setdefault(entry, [])
+                    if same := next((form for form in forms if form[1:] == record), None):
+                        same[0] |= 1 << index
+                    else:
+                        forms.append([1 << index, *record])
+        return cls(list(releases), modules)
+
+    def write(self, path: Path) -> None:
+        text = json.dumps({"releases": self.releases, "modules": self.modules}, sort_keys=True, separators=(",", ":"))
+        path.write_bytes(gzip.compress(text.encode(), mtime=0))
+
+    def records(self, release: str, module: str) -> dict[str, Record]:
+        bit = 1 << self.releases.index(release)
+        entries = self.modules.get(module, {})
+        return {entry: form[1:] for entry, forms in entries.items() for form in forms if form[0] & bit}
+
+    def entries(self, release: str) -> Entries:
+        return {module: records for module in self.modules if (records := self.records(release, module))}
+
+    def world(self, release: str, project: Project | None = None, covers: dict[str, Cover] | None = None) -> World:
+        return World(release, functools.partial(self._module, release), project or Project(), covers)
+
+    def _module(self, release: str, name: str) -> Module | None:
+        if (release, name) not in self._built:
+            records = self.records(release, name)
+            self._built[release, name] = _build(name, records) if records else None
+        return self._built[release, name]
+
+
+@functools.cache
+def load() -> Api:
+    return Api(**json.loads(gzip.decompress(DATA.read_bytes())))
+
+
+def _build(name: str, records: Mapping[str, Record]) -> Module:
+    module = Module(name, open=records[""] == ["open"])
+    terms = {entry: _term(f"{name}:{entry}", record) for entry, record in records.items() if entry}
+    for entry, term in terms.items():
+        parent, _, child = entry.rpartition("#" if "#" in entry else ".")
+        if isinstance(cls := terms.get(parent), Class):
+            (cls.attributes if "#" in entry else cls.members)[child] = term
+        else:
+            module.names[entry] = term
+    return module
+
+
+def _term(location: str, record: Record) -> Term | None:
+    match record:
+        case ["same", target]:
+            return term_at(target)
+        case ["instance", cls]:
+            return InstanceOf(term_at(cls))
+        case ["function", binding, parameters, returns]:
+            return Function(location, tuple(parameters.split()), binding, returns and InstanceOf(term_at(returns)))
+        case ["class", bases, fields]:
+            own_fields = None if fields is None else tuple(fields.split())
+            return Class(location, tuple(base and term_at(base) for base in bases), fields=own_fields)
+    return None

@@ -1,0 +1,298 @@
+"""Give terms their values on one release, as published or with the patches on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from mcompat.scan import checks, facts, probes
+from mcompat.scan.terms import (
+    Attr,
+    Call,
+    Choice,
+    Class,
+    Const,
+    Function,
+    Import,
+    InstanceOf,
+    Lineage,
+    Module,
+    Op,
+    Succeeds,
+    Super,
+    Term,
+    term_at,
+)
+from mcompat.scan.values import (
+    CORE_PACKAGE,
+    UNDECIDED,
+    Callee,
+    Cover,
+    Foreign,
+    Instance,
+    Known,
+    Maybe,
+    Problem,
+    Value,
+    in_core,
+)
+
+Modules = Callable[[str], Module | None]
+# What a value rests on: the patches that supplied a part of it, and None if the release was consulted at all.
+Trail = set[Cover | None]
+
+_EMPTY_BASES = {Foreign(name) for name in ("builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol")}
+_ENUMS = {Foreign(name) for name in ("enum.Enum", "enum.IntEnum", "enum.StrEnum")}
+_MODULE_ATTRIBUTES = ("__name__", "__file__", "__path__", "__doc__", "__dict__", "__spec__", "__package__")
+
+
+@dataclass
+class Project:
+    """The scanned code, and the values that are the same on every release."""
+
+    module: Modules = lambda name: None
+    values: dict[Term, Value] = field(default_factory=dict)
+
+
+class World:
+    def __init__(self, release: str, core: Modules, project: Project, covers: dict[str, Cover] | None = None) -> None:
+        self.release = release
+        self.covers = covers or {}
+        self._core = core
+        self._project = project
+        self._values: dict[Term, tuple[Value, Trail]] = {}
+        self._trail: Trail = set()
+
+    def new_trail(self) -> Trail:
+        """A set that collects what the values asked for from now on rest on."""
+        self._trail = set()
+        return self._trail
+
+    def consult(self) -> None:
+        """Note that the value being computed depends on the release."""
+        self._trail.add(None)
+
+    def cover(self, *locations: str) -> Cover | None:
+        cover = next((self.covers[location] for location in locations if location in self.covers), None)
+        if cover:
+            self._trail.add(cover)
+        return cover
+
+    def value(self, term: Term | None) -> Value:
+        """The term's value, with a `Problem` only if the term's own last step fails."""
+        if term is None or isinstance(term, (Class, Function)):
+            return term
+        if term in self._project.values:
+            return self._project.values[term]
+        if term not in self._values:
+            outer, self._trail = self._trail, set()
+            self._values[term] = (None, set())  # ends a cycle
+            try:
+                value = self._compute(term)
+            finally:
+                del self._values[term]
+                trail, self._trail = self._trail, outer
+            if not trail:
+                self._project.values[term] = value
+                return value
+            self._values[term] = (value, trail)
+        value, trail = self._values[term]
+        self._trail |= trail
+        return value
+
+    def likely(self, term: Term | None) -> Value:
+        """The value on the path where the term holds a real object."""
+        value = self.value(term)
+        return value.value if isinstance(value, Maybe) else None if isinstance(value, Problem) else value
+
+    def _compute(self, term: Term) -> Value:
+        match term:
+            case Attr(base, name):
+                owner = self.value(base)
+                if isinstance(owner, Maybe):
+                    value = self.attribute(owner.value, name)
+                    return Maybe(value) if isinstance(value, (Module, Class, Function)) else value
+                return self.attribute(owner, name)
+            case Const(value):
+                return Known(value)
+            case Call():
+                return self._call(term)
+            case Import(module):
+                return self.module(module)
+            case Op(name, operands):
+                return facts.operate(name, [self.value(operand) for operand in operands])
+            case Choice():
+                return self._choose(term)
+            case InstanceOf(cls):
+                named = self.likely(cls)
+                return Instance(named) if isinstance(named, Class) else None
+            case Super(cls):
+                return Instance(cls, skip=1, exact=True)
+            case Lineage(cls):
+                return Known(self._linearize(cls))
+            case Succeeds():
+                return checks.succeeds(self, term)
+        return None
+
+    def _choose(self, choice: Choice) -> Value:
+        test = facts.truth(self.value(choice.test))
+        if not isinstance(test, Known):
+            return facts.merge(self.value(choice.then), self.value(choice.otherwise), test)
+        value = self.value(choice.then if test.value else choice.otherwise)
+        return Known(value.value, varies=True) if isinstance(value, Known) else value
+
+    def module(self, name: str) -> Value:
+        if not in_core(name):
+            return Foreign(name) if name == "megatron" else self._project.module(name) or Foreign(name)
+        self.consult()
+        if found := self._core(name):
+            return found
+        if cover := self.cover(name):
+            return self.module(cover.source) if cover.source else Module(name)
+        parent = name
+        while parent := parent.rpartition(".")[0]:
+            if parent in self.covers and (source := self.covers[parent].source) and self.cover(parent):
+                return self.module(source + name[len(parent) :])
+        return Problem("import", name, f"no module {name}", "ModuleNotFoundError")
+
+    def attribute(self, owner: Value, name: str) -> Value:
+        if isinstance(owner, Module):
+            return self._module_attribute(owner, name)
+        if isinstance(owner, (Class, Instance)):
+            return self._member(owner, name)
+        if isinstance(owner, Foreign):
+            dotted = f"{owner.name}.{name}"
+            return self.module(dotted) if owner.name == "megatron" else Foreign(dotted)
+        if isinstance(owner, Known):
+            return facts.attribute(owner, name)
+        is_stand_in = isinstance(owner, Cover) and owner.refuses  # whose methods refuse too
+        return owner if owner is UNDECIDED or is_stand_in else None
+
+    def _module_attribute(self, module: Module, name: str) -> Value:
+        if name == "__version__" and module.name in (CORE_PACKAGE, f"{CORE_PACKAGE}.package_info"):
+            return Known(self.release, varies=True)
+        term = module.names.get(name)
+        own_submodule = (
+            isinstance(term, Attr)
+            and isinstance(term.base, Import)
+            and (term.base.module, term.name) == (module.name, name)
+        )
+        if name in module.names and not own_submodule:
+            return self._settled(term)
+        if isinstance(submodule := self.module(f"{module.name}.{name}"), Module):
+            return submodule
+        for star in reversed(module.stars):
+            if star != module.name and (value := self._settled(Attr(Import(star), name))):
+                return value
+        if not in_core(module.name) or module.open or name in _MODULE_ATTRIBUTES:
+            return None
+        missing = Problem("attribute", f"{module.name}.{name}", f"{module.name} has no {name}", "AttributeError")
+        return self._supplied(f"{module.name}:{name}") or missing
+
+    def _settled(self, term: Term | None) -> Value:
+        """A definition's own failure is reported where it stands, not at each place that names it."""
+        value = self.value(term)
+        return None if isinstance(value, Problem) else value
+
+    def _supplied(self, *locations: str) -> Value:
+        cover = self.cover(*locations)
+        if cover and cover.source and in_core(cover.source):
+            return self.value(term_at(cover.source)) or cover
+        return cover
+
+    def lineage(self, cls: Class) -> Sequence[Value]:
+        known = self.value(cls.lineage)
+        return known.value if isinstance(known, Known) else [cls, None]
+
+    def _linearize(self, cls: Class) -> list[Value]:
+        order: list[Value] = [cls]
+        for base in map(self.likely, cls.bases):
+            if isinstance(base, Class):
+                order += self.lineage(base)
+            elif not isinstance(base, Foreign):
+                order.append(None)
+            elif base not in _EMPTY_BASES:
+                order.append(base)
+        # A shared base comes after everything that derives from it.
+        return list(dict.fromkeys(reversed(order)))[::-1]
+
+    def _member(self, owner: Class | Instance, name: str) -> Value:
+        cls, is_instance = (owner.cls, True) if isinstance(owner, Instance) else (owner, False)
+        if name == "__class__" and is_instance:
+            return cls
+        lineage = self.lineage(cls)[owner.skip if isinstance(owner, Instance) else 0 :]
+        classes = [base for base in lineage if isinstance(base, Class)]
+        if name == "__dataclass_fields__":
+            return probes.fields(self, cls)
+        for index, base in enumerate(lineage):
+            if not isinstance(base, Class):
+                continue
+            hidden = not all(isinstance(earlier, Class) for earlier in lineage[:index])  # by a base that we cannot read
+            if name == "__init__" and name not in base.members and base.fields is not None:
+                return None if hidden else self._generated_init(lineage[index:], is_instance)
+            if is_instance and name in base.attributes:
+                value = None if hidden else self._settled(base.attributes[name])
+                return Instance(value.cls) if isinstance(value, Instance) else value
+            if name in base.members:
+                return None if hidden else self._bind(self._settled(base.members[name]), owner)
+        core = [base for base in classes if in_core(base.location)]
+        if not core or name.startswith("__") or None in lineage or any("__getattr__" in b.members for b in classes):
+            return None
+        short = core[0].location.partition(":")[2]
+        is_enum = not is_instance and not name.startswith("_") and any(base in _ENUMS for base in lineage)
+        missing = Problem("attribute", f"{short}.{name}", f"{short} has no {name}", "AttributeError", certain=is_enum)
+        return self._supplied(*(f"{base.location}.{name}" for base in core)) or missing
+
+    def _bind(self, value: Value, owner: Class | Instance) -> Value:
+        to_instance = isinstance(owner, Instance)
+        if not isinstance(value, Function):
+            return value
+        if value.binding == "property":
+            return self._settled(value.returns) if to_instance else None
+        if value.binding == "class" or (to_instance and value.binding == "plain"):
+            parameters = value.parameters if value.parameters[:1] == ("*args",) else value.parameters[1:]
+            exact = isinstance(owner, Class) or owner.exact
+            return Callee(value.location.partition(":")[2], parameters, (value.location,), value, exact)
+        return value
+
+    @staticmethod
+    def _generated_init(lineage: Sequence[Value], bound: bool) -> Callee | None:
+        dataclasses = [base for base in lineage if isinstance(base, Class) and base.fields is not None]
+        if not all(isinstance(base, Class) for base in lineage):
+            return None
+        fields: dict[str, str] = {} if bound else {"self": "self"}
+        for base in reversed(dataclasses):
+            for parameter in base.fields or ():
+                name = parameter.rstrip("=")
+                fields[name] = max(parameter, fields.get(name, ""))  # an inherited default stays
+        locations = tuple(f"{base.location}.__init__" for base in dataclasses)
+        return Callee(locations[0].partition(":")[2], tuple(fields.values()), locations)
+
+    def callee(self, value: Value) -> Callee | None:
+        """What a call of `value` runs."""
+        if isinstance(value, Class):
+            value = self.attribute(self._construct(value), "__init__")
+        elif isinstance(value, Instance):
+            value = self._member(value, "__call__") or self._member(value, "forward")
+        if isinstance(value, Function):
+            return Callee(value.location.partition(":")[2], value.parameters, (value.location,), value)
+        return value if isinstance(value, Callee) else None
+
+    def _construct(self, cls: Class) -> Instance | None:
+        is_factory = any(isinstance(base, Class) and "__new__" in base.members for base in self.lineage(cls))
+        return None if is_factory else Instance(cls, exact=True)
+
+    def _call(self, call: Call) -> Value:
+        function = self.likely(call.function)
+        if isinstance(function, Class):
+            return self._construct(function)
+        arguments = [self.value(argument) for argument in call.arguments]
+        if isinstance(function, Foreign) and function.name in probes.PROBES:
+            return probes.PROBES[function.name](self, arguments) if arguments and not call.unpacks else None
+        if isinstance(function, (Foreign, Known)):
+            return facts.call(function, arguments)
+        callee = self.callee(function) if isinstance(function, (Function, Callee)) else None
+        result = self._settled(callee.function.returns) if callee and callee.function else None
+        if isinstance(result, Known) and not result.varies:
+            result = None  # a subclass or a decorator may return something else
+        return result or (UNDECIDED if function is UNDECIDED or probes.looks_like_one(arguments) else None)
