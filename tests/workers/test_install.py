@@ -24,6 +24,8 @@ def test_a_git_url_install_works_outside_the_checkout_and_brings_no_torch(source
 
     assert not venv.distributions() & {"torch", "numpy", "megatron_core"}
     assert venv.output("mcompat", "--version") == f"mcompat {mcompat.__version__}"
+    (tmp_path / "program.py").write_text("from megatron.core.utils import unwrap_model")
+    assert "program.py:1: covered" in venv.output("mcompat", "scan", "program.py", "--to", "0.12")
     assert "'mcompat._startup'" in venv.output("python", "-c", IMPORTED, MCOMPAT_AUTO="1")
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import mcompat
-from mcompat.runtime.ranks import check_ranks
 from tests.support.processes import fresh, patched
 
 ROTARY = "megatron.core.models.common.embeddings.rotary_pos_embedding"
@@ -14,7 +13,7 @@ ROTARY = "megatron.core.models.common.embeddings.rotary_pos_embedding"
 
 def verdict(group=None):
     try:
-        return check_ranks(group)
+        return mcompat.check_ranks(group)
     except mcompat.MCompatError as error:
         return f"{type(error).__name__}: {error}"
 
@@ -113,4 +112,4 @@ def test_versions_are_compared_within_the_group_and_ranks_keep_their_global_numb
 
 def test_it_needs_a_process_group():
     with pytest.raises(mcompat.UsageError, match="init_process_group"):
-        check_ranks()
+        mcompat.check_ranks()

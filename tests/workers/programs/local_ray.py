@@ -45,12 +45,11 @@ class Worker:
 
         torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
         sys.path.append(tests)
-        from mcompat.runtime.ranks import check_ranks
         from tests.support import models, training
 
         models.initialize()
         ddp, optimizer = training.wrap(models.gpt())
-        check_ranks()
+        mcompat.check_ranks()
         losses = [training.step(ddp, optimizer, seed) for seed in range(2)]
         table = ddp.module.rotary_pos_emb(4, packed_seq_params=None)
         return {"losses": losses, "positions": table[:, 0, 0, 0].tolist(), "mcompat": mcompat.__file__}
