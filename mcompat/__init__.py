@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from mcompat.errors import PatchError as PatchError
     from mcompat.errors import UnsupportedError as UnsupportedError
     from mcompat.errors import UsageError as UsageError
+    from mcompat.runtime.bridges.declarations import allow_partial_load as allow_partial_load
+    from mcompat.runtime.bridges.declarations import declare_unmapped as declare_unmapped
     from mcompat.runtime.ranks import check_ranks as check_ranks
     from mcompat.runtime.value_head import attach_value_head as attach_value_head
     from mcompat.runtime.value_head_files import load_value_head as load_value_head

@@ -64,10 +64,10 @@ def _name_after(value: Any, owner: Any, name: str) -> None:
 
 
 def _legible(raw: Any, name: str) -> Any:
-    """The function in `raw`, behind a proper signature if another tool's wrapper hides it."""
+    """The function in `raw`, behind its proper name and signature if another tool's wrapper hides them."""
     function = unbound(raw)
     try:
-        if signature_of(function, name) == inspect.signature(function):
+        if signature_of(function, name) == inspect.signature(function) and getattr(function, "__name__", name) == name:
             return function
     except (TypeError, ValueError):
         return function
@@ -76,6 +76,7 @@ def _legible(raw: Any, name: str) -> Any:
         return function(*args, **kwargs)
 
     disguise(forward, function, name)
+    forward.__name__ = name
     return forward
 
 

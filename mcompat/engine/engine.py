@@ -54,7 +54,7 @@ class Engine:
         self.finder.install()
         stuck = self.ledger.undo(lambda step: selection.why_off(step.patch) is not None)
         for step in self.ledger.current():
-            if not step.applied or step.displaced():
+            if not (step.applied or step.action.around) or step.displaced():
                 self.ledger.release(step)
         self._catch_up()
         self._report_stuck(stuck)

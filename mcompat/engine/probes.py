@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any
 
 from mcompat.engine.patch import Probe
-from mcompat.engine.signatures import signature_of
+from mcompat.engine.signatures import layers, signature_of
 from mcompat.versions.locate import installed
 
 
@@ -33,7 +33,13 @@ def mentions(name: str) -> Probe:
             return name in value.co_names or within(value.co_consts)
         return any(map(within, value)) if isinstance(value, (tuple, frozenset)) else value == name
 
-    return lambda function: within(getattr(inspect.unwrap(function), "__code__", ()))
+    def probe(function: Any) -> bool:
+        # Another tool's wrapper need not set `__wrapped__`; the function that it holds still has the target's name.
+        target = getattr(function, "__name__", None)
+        held = (layer for layer in layers(function) if getattr(layer, "__name__", "") == target)
+        return any(within(getattr(inspect.unwrap(layer), "__code__", ())) for layer in (function, *held))
+
+    return probe
 
 
 def package_absent(package: str) -> Probe:

@@ -35,7 +35,24 @@ def _ignore_device_ids(original: Function) -> Function:
     return barrier
 
 
+def _scatter_dense(original: Function) -> Function:
+    """A copy to a GPU would have made the parts contiguous, and gloo ignores their strides."""
+
+    def scatter(tensor: Any, scatter_list: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return original(tensor, scatter_list and [part.contiguous() for part in scatter_list], *args, **kwargs)
+
+    return scatter
+
+
+_WRAPPERS = {
+    "init_process_group": _use_gloo,
+    "new_group": _use_gloo,
+    "barrier": _ignore_device_ids,
+    "scatter": _scatter_dense,
+}
+
+
 def install(journal: Journal) -> None:
-    for name, make in (("init_process_group", _use_gloo), ("new_group", _use_gloo), ("barrier", _ignore_device_ids)):
+    for name, make in _WRAPPERS.items():
         install_wrapper(journal, distributed_c10d, name, make)
         journal.set(torch.distributed, name, getattr(distributed_c10d, name))

@@ -55,3 +55,14 @@ def devices():
 
 def test_every_spelling_of_the_cuda_device_means_the_cpu_and_meta_stays_meta():
     assert stock(devices) == ({"cpu"}, "meta")
+
+
+def scattered_columns():
+    part = torch.empty(2, 2)
+    columns = [column.to(0) for column in torch.arange(8.0).view(2, 4).chunk(2, dim=1)]
+    torch.distributed.scatter(part, columns if torch.distributed.get_rank() == 0 else None)
+    return part.tolist()
+
+
+def test_a_strided_view_sent_to_the_device_scatters_by_value():
+    assert stock(scattered_columns, ranks=2) == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
