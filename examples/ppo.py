@@ -1,0 +1,187 @@
+"""PPO with a Megatron actor and critic, and a transformers model as the rollout engine.
+
+    torchrun --nproc-per-node 1 examples/ppo.py --bridge mbridge
+
+The reward is the share of a reply's tokens that contain the letter "e". More processes add data parallelism.
+"""
+
+import argparse
+import os
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("MCOMPAT_DEVICE", "cpu")
+
+import mcompat.auto  # isort: skip
+
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.packed_seq_params import PackedSeqParams
+from rich.console import Console
+from rich.progress import track
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+PROMPTS = ["Yesterday I", "The best thing about the sea is", "My neighbour told me that", "Once upon a time,"]
+CLIP = 0.2
+
+
+def load_with_mbridge(name, dtype, hooks):
+    """The model, and a function that streams its weights under Hugging Face names."""
+    from mbridge import AutoBridge
+
+    bridge = AutoBridge.from_pretrained(name, dtype=dtype)
+    chunks = bridge.get_model(name, bf16=dtype == torch.bfloat16, post_model_creation_callbacks=hooks)
+    return chunks[0], lambda: bridge.export_weights(chunks)
+
+
+def load_with_megatron_bridge(name, dtype, hooks):
+    from megatron.bridge import AutoBridge
+
+    bridge = AutoBridge.from_hf_pretrained(name)
+    provider = bridge.to_megatron_provider()
+    provider.params_dtype, provider.bf16, provider.fp16 = dtype, dtype == torch.bfloat16, False
+    for hook in hooks:
+        provider.register_pre_wrap_hook(hook, prepend=True)
+    provider.finalize()
+    chunks = provider.provide_distributed_model(wrap_with_ddp=False)
+    return chunks[0], lambda: bridge.export_hf_weights(chunks, show_progress=False)
+
+
+LOADERS = {"mbridge": load_with_mbridge, "megatron-bridge": load_with_megatron_bridge}
+
+
+class Learner:
+    def __init__(self, model, lr, dtype):
+        self.model = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
+        config = OptimizerConfig(lr=lr, weight_decay=0.0, params_dtype=dtype, bf16=dtype == torch.bfloat16)
+        self.optimizer = get_megatron_optimizer(config, [self.model])
+
+    def step(self, loss):
+        loss.backward()
+        finalize_model_grads([self.model])
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.model.zero_grad_buffer()
+
+
+@torch.no_grad()
+def sync(rollout, stream):
+    weights = rollout.state_dict()
+    for name, weight in stream:
+        weights[name].copy_(weight)
+
+
+@torch.no_grad()
+def sample(rollout, tokenizer, count, length):
+    """Each sequence as (prompt, reply), and the engine's log-probabilities of all reply tokens."""
+    texts = [PROMPTS[index % len(PROMPTS)] for index in range(count)]
+    prompts = tokenizer(texts, padding=True, return_token_type_ids=False, return_tensors="pt").to(rollout.device)
+    plain = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+    stop = {"max_new_tokens": length, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    output = rollout.generate(**prompts, **plain, **stop, output_logits=True, return_dict_in_generate=True)
+    replies = output.sequences[:, prompts.input_ids.shape[1] :]
+    ends = replies == tokenizer.eos_token_id
+    live = ends.cumsum(1) - ends.long() == 0
+    rows = zip(prompts.input_ids, prompts.attention_mask.bool(), replies, live, strict=True)
+    sequences = [(prompt[real], reply[kept]) for prompt, real, reply, kept in rows]
+    return sequences, log_probs(torch.stack(output.logits, 1)[live], replies[live])
+
+
+def log_probs(logits, tokens):
+    return logits.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+
+
+def pack(sequences):
+    """The model's inputs as one row with no padding, and the positions that predict a reply token."""
+    tokens = torch.cat([part for sequence in sequences for part in sequence])
+    lengths = [len(prompt) + len(reply) for prompt, reply in sequences]
+    bounds = torch.tensor([0, *lengths], device=tokens.device).cumsum(0, dtype=torch.int32)
+    positions = torch.cat([torch.arange(length, device=tokens.device) for length in lengths])
+    is_reply = torch.cat([torch.arange(len(prompt) + len(reply)) >= len(prompt) for prompt, reply in sequences])
+    params = PackedSeqParams(
+        qkv_format="thd",
+        cu_seqlens_q=bounds,
+        cu_seqlens_kv=bounds,
+        max_seqlen_q=max(lengths),
+        max_seqlen_kv=max(lengths),
+    )
+    inputs = {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": None}
+    return {**inputs, "packed_seq_params": params}, is_reply.roll(-1).to(tokens.device)
+
+
+def reward_of(reply, tokenizer):
+    return sum("e" in tokenizer.decode([token]) for token in reply.tolist()) / len(reply)
+
+
+def train(actor, critic, sequences, rewards, old_log_probs, epochs):
+    """Returns how far the actor's log-probabilities were from the rollout engine's, before its first update."""
+    inputs, predicts = pack(sequences)
+    replies = torch.cat([reply for _, reply in sequences])
+    returns = rewards.repeat_interleave(torch.tensor([len(reply) for _, reply in sequences], device=rewards.device))
+    for epoch in range(epochs):
+        values = critic.model(**inputs)[0, predicts, 0]
+        log_ratio = log_probs(actor.model(**inputs)[0, predicts], replies) - old_log_probs
+        if epoch == 0:
+            gap = log_ratio.abs().max().item()
+            advantages = returns - values.detach()
+            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-6)
+        ratio = log_ratio.exp()
+        actor.step(-torch.min(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages).mean())
+        critic.step((values - returns).square().mean())
+    return gap
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--bridge", choices=LOADERS, default="mbridge")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--batch", type=int, default=16, help="replies for each process and step")
+    parser.add_argument("--length", type=int, default=8, help="most tokens in a reply")
+    parser.add_argument("--epochs", type=int, default=1, help="updates on each batch")
+    parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--bf16", action="store_true", help="TransformerEngine needs it for packed batches")
+    args = parser.parse_args()
+    if min(args.steps, args.batch - 1, args.length, args.epochs) < 1:
+        parser.error("--steps, --length and --epochs must be at least 1, and --batch at least 2")
+    if "RANK" not in os.environ:
+        parser.error("start this script with torchrun")
+    return args
+
+
+def main():
+    args = parse_arguments()
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    torch.distributed.init_process_group("nccl")
+    parallel_state.initialize_model_parallel()
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    dtype, tolerance = (torch.bfloat16, 1.0) if args.bf16 else (torch.float32, 1e-3)
+
+    policy, stream = LOADERS[args.bridge](args.model, dtype, [])
+    value_model, _ = LOADERS[args.bridge](args.model, dtype, [mcompat.attach_value_head])
+    actor, critic = Learner(policy, args.lr, dtype), Learner(value_model, args.lr, dtype)
+    rollout = AutoModelForCausalLM.from_pretrained(args.model).to(dtype).cuda().eval()
+    tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+
+    torch.manual_seed(torch.distributed.get_rank())
+    console = Console(quiet=torch.distributed.get_rank() != 0, highlight=False)
+    for step in track(range(args.steps), "PPO", console=console):
+        sync(rollout, stream())
+        sequences, old_log_probs = sample(rollout, tokenizer, args.batch, args.length)
+        rewards = torch.tensor([reward_of(reply, tokenizer) for _, reply in sequences], device=rollout.device)
+        gap = train(actor, critic, sequences, rewards, old_log_probs, args.epochs)
+        if not gap < tolerance:
+            raise SystemExit(f"the rollout model's log-probabilities are {gap:.1e} away from Megatron's")
+        mean = rewards.mean() / torch.distributed.get_world_size()
+        torch.distributed.all_reduce(mean)
+        curve = "#" * round(30 * mean.item())
+        console.print(f"step {step:3}  log-prob gap {gap:.1e}  reward {mean.item():.3f} [green]{curve}")
+    console.print(repr(tokenizer.decode(torch.cat(sequences[0]))), markup=False)
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
