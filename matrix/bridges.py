@@ -2,39 +2,60 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import nox
 
 from matrix import environments, run
-from mcompat.versions.table import BRIDGE_ROWS, BridgeRow
+from mcompat.versions.table import BRIDGE_ROWS, MEGATRON_BRIDGE, BridgeRow
+
+# The releases that were written for transformers 4, under 5.
+_TRANSFORMERS_5 = [
+    row._replace(transformers="5.3.0")
+    for row in BRIDGE_ROWS
+    if row.bridge == MEGATRON_BRIDGE and row.transformers.startswith("4")
+]
 
 # What megatron-bridge imports besides torch and transformers. TransformerEngine, apex and modelopt stay out.
-_EXTRAS = {
-    "4.57.6": ["omegaconf", "pillow"],
-    "5.3.0": ["omegaconf", "pillow"],
-    "5.8.1": ["omegaconf", "pillow"],
-    "5.23.0": ["omegaconf", "pillow", "datasets", "pydantic"],
-}
+_EXTRAS = ("omegaconf", "pillow")
+_EXTRAS_OF = {"5.23.0": ("datasets", "pydantic")}
 
 
 def _name(row: BridgeRow) -> str:
-    return f"{row.bridge}-{row.version}-core-{row.core}"
+    name = f"{row.bridge}-{row.version}-core-{row.core}"
+    return name if row in BRIDGE_ROWS else f"{name}-transformers-{row.transformers}"
 
 
 def environment(row: BridgeRow) -> Path:
     stack = environments.stack_of(row.core)
-    requirements = [f"transformers=={row.transformers}", f"numpy=={stack.numpy}.*", *_EXTRAS[row.transformers]]
+    pins = [f"transformers=={row.transformers}", f"numpy=={stack.numpy}.*"]
+    requirements = [*pins, *_EXTRAS, *_EXTRAS_OF.get(row.transformers, ())]
     transformers = environments.layer(f"transformers-{row.transformers}", stack.python, requirements)
     wheels = [f"megatron-core=={row.core}", f"{row.bridge}=={row.version}"]
     return environments.row(_name(row), stack, wheels, [transformers])
 
 
-each_row = nox.parametrize("row", BRIDGE_ROWS, ids=[_name(row) for row in BRIDGE_ROWS])
+def _each(rows: Sequence[BridgeRow]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return nox.parametrize("row", rows, ids=[_name(row) for row in rows])
 
 
 @nox.session(tags=["ci"])
-@each_row
+@_each(BRIDGE_ROWS)
 def bridges(session: nox.Session, row: BridgeRow) -> None:
     """Hugging Face weights in and out through one bridge on one core."""
     run.pytest(session, environment(row), "tests/bridges")
+
+
+@nox.session(tags=["ci"])
+@_each(_TRANSFORMERS_5)
+def bridges_transformers5(session: nox.Session, row: BridgeRow) -> None:
+    """A megatron-bridge release of the time of transformers 4, under transformers 5."""
+    run.pytest(session, environment(row), "tests/bridges/test_rope_theta.py")
+
+
+@nox.session
+@_each([*BRIDGE_ROWS, *_TRANSFORMERS_5])
+def bridges_full(session: nox.Session, row: BridgeRow) -> None:
+    """`bridges` with its slow tests. Two rows download SmolLM2."""
+    run.pytest(session, environment(row), "tests/bridges", slow=True)

@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+import huggingface_hub
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -79,6 +80,15 @@ def measure(model, path, inputs):
     with torch.no_grad():
         logits = model.eval()(**inputs, **extra).logits
     return Checkpoint(str(path), inputs, logits, seen[0], load_file(f"{path}/model.safetensors"))
+
+
+def download(name):
+    """A real checkpoint, in fp32."""
+    path = huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+    text = "The capital of France is Paris, and the capital of Italy is Rome."
+    inputs = {"input_ids": transformers.AutoTokenizer.from_pretrained(path)(text, return_tensors="pt").input_ids}
+    saved = measure(transformers.AutoModelForCausalLM.from_pretrained(path).float(), path, inputs)
+    return saved._replace(weights={name: weight.float() for name, weight in saved.weights.items()})
 
 
 def save(folder, family, tied=False, without=(), seed=0, **config):

@@ -3,7 +3,10 @@
 import pytest
 
 from tests.bridges.drivers import BRIDGE
+from tests.bridges.tiers import EACH_BRIDGE
 from tests.support import contract
+
+pytestmark = EACH_BRIDGE
 
 PATCH_IDS = contract.patch_ids(BRIDGE)
 

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.bridges.drivers import assert_round_trip, round_trip, run
+from tests.bridges.tiers import NEWEST
 
-NEWEST = pytest.mark.core(">=0.21")
 MODELS = [(family, tied) for family in ("llama", "qwen2", "qwen3") for tied in (False, True)] + [("qwen3_moe", False)]
 
 

@@ -17,6 +17,9 @@ from tests.bridges.drivers import (
     run_without,
     start,
 )
+from tests.bridges.tiers import EACH_BRIDGE
+
+pytestmark = EACH_BRIDGE
 
 PATCH = f"{BRIDGE}-strict-loading"
 DOWN = "model.layers.1.mlp.down_proj.weight"

@@ -19,11 +19,11 @@ def test_symptom(checkpoint):
 
 
 def sightings():
-    from megatron.core.transformer import transformer_block
+    from megatron.core.tensor_parallel import random
 
     packages = ("transformer_engine", "apex", "modelopt")
     seen = [name for name in packages if name in sys.modules or importlib.util.find_spec(name)]
-    return seen, transformer_block.HAVE_TE
+    return seen, random.HAVE_TE
 
 
 def test_megatron_still_finds_the_packages_absent():

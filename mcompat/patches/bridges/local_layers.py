@@ -103,6 +103,18 @@ def prefer_grouped_names(original: Function) -> Function:
     return megatron_to_hf_lookup
 
 
+def find_ungrouped(original: Function) -> Function:
+    """A mapping looks for "weight0" in the expert's own linear layer, where it is "weight"."""
+
+    def get_module_and_param_from_name(models: Any, param_name: str, *args: Any, **kwargs: Any) -> Any:
+        leaf = param_name.rpartition(".")[2]
+        if ".experts.linear_fc" in param_name and not hasattr(models, leaf) and hasattr(models, "weight"):
+            param_name = param_name.rstrip("0123456789")
+        return original(models, param_name, *args, **kwargs)
+
+    return get_module_and_param_from_name
+
+
 def number_experts_globally(original: Function) -> Function:
     from mcompat.runtime.bridges.local_names import shift_expert
 
@@ -133,6 +145,7 @@ PATCH = Patch(
         wrap(f"{MODELS}.transformer_config:TransformerConfig.finalize", turn_off_fusions, needed=without_te),
         wrap(f"{MODELS}.transformer_config:MLATransformerConfig.finalize", turn_off_fusions, needed=without_te),
         wrap(f"{MODELS}.model_provider:_create_model", mark_shards, needed=without_te, when={"megatron-core": "<0.18"}),
+        wrap(f"{_CONVERSION}.param_mapping:get_module_and_param_from_name", find_ungrouped, needed=without_te),
         wrap(_LOOKUP, fall_back_on_te_names, needed=without_te),
         wrap(_LOOKUP, prefer_grouped_names, needed=without_te, when=_BEFORE_LOCAL_EXPERTS),
         wrap(

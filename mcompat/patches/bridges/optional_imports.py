@@ -1,7 +1,8 @@
 """The bridges import TransformerEngine and modelopt at module level, for features that most models never use.
 
 Where TransformerEngine is absent, those few modules get stand-ins that only they can see. Megatron still finds both
-packages absent, and using a stand-in raises an error that names the package.
+packages absent, and using a stand-in raises an error that names the package. The same goes for triton, which
+megatron-bridge reaches through Megatron's Mamba layers.
 
 It can go when the bridges guard these imports.
 """
@@ -10,17 +11,20 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 
-from mcompat.engine import Action, Patch, around_import
+from mcompat.engine import Action, Patch, around_import, package_absent
+from mcompat.engine.patch import Probe
 from mcompat.patches.bridges._targets import MBRIDGE, MEGATRON_BRIDGE, MODELS, megatron_bridge, without_te
 
+_MAMBA_KERNELS = "megatron.core.inference.contexts.attention_context.triton.tensor_ops"
 
-def stand_ins(module: str, when: dict[str, str] | None = None) -> Action:
+
+def stand_ins(module: str, when: dict[str, str] | None = None, needed: Probe = without_te) -> Action:
     def context() -> AbstractContextManager[None]:
         from mcompat.runtime.bridges.stand_ins import importing
 
         return importing(module)
 
-    return around_import(module, context, needed=without_te, when=when)
+    return around_import(module, context, needed=needed, when=when)
 
 
 PATCHES = (
@@ -38,6 +42,7 @@ PATCHES = (
         symptom="ModuleNotFoundError: No module named 'transformer_engine'",
         when=MEGATRON_BRIDGE,
         actions=[
+            stand_ins(_MAMBA_KERNELS, {"megatron-core": ">=0.16"}, package_absent("triton")),
             stand_ins("megatron.bridge.peft.lora_layers"),
             stand_ins("megatron.bridge.peft.lora", megatron_bridge("<0.6")),
             stand_ins(f"{MODELS}.gpt_provider", megatron_bridge("<0.3")),

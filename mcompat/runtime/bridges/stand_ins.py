@@ -1,4 +1,4 @@
-"""Let one module import TransformerEngine or modelopt, while every other module still finds them absent."""
+"""Let one module import a package that is not installed, while every other module still finds it absent."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _CORE_EXTENSION = "megatron.core.extensions.transformer_engine"
 _NEEDS = {
     "transformer_engine": "TransformerEngine",
     _CORE_EXTENSION: "TransformerEngine",
+    "triton": "triton",
     "modelopt": "modelopt",
     "megatron.core.post_training.modelopt": "modelopt",
 }
@@ -31,17 +32,25 @@ class _StandIn(type):
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("_") or "_package" not in vars(cls):
             raise AttributeError(name)
-        # Only modelopt quantizes a model, so without it the answer is known.
-        found = (lambda model: False) if name == "is_quantized" else _stand_in(f"{cls.__name__}.{name}", cls._package)
+        found = _USABLE.get(name) or _stand_in(f"{cls.__name__}.{name}", cls._package)
         setattr(cls, name, found)
         return found
 
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         needs(cls.__name__, cls._package)
 
+    def __getitem__(cls, grid: Any) -> NoReturn:
+        needs(cls.__name__, cls._package)
+
 
 def _stand_in(name: str, package: str) -> _StandIn:
     return _StandIn(name, (), {"_package": package})
+
+
+_USABLE: dict[str, Any] = {
+    "is_quantized": lambda model: False,  # only modelopt quantizes a model, so without it the answer is known
+    "jit": lambda kernel: _stand_in(kernel.__name__, "triton"),  # a kernel can be defined, though not launched
+}
 
 
 def _without_mocks(module: Any, names: Any) -> Any:

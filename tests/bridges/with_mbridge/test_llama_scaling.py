@@ -4,6 +4,9 @@ import pytest
 
 from tests.bridges.checkpoints import LLAMA3
 from tests.bridges.drivers import distance, error_of, logits, run, run_without
+from tests.bridges.tiers import EACH_BRIDGE
+
+pytestmark = EACH_BRIDGE
 
 
 def llama(checkpoint, scaling):

@@ -2,6 +2,9 @@ import pytest
 import torch
 
 from tests.bridges.drivers import Driver, distance, error_of, export, forward, round_trip, run, run_without, start
+from tests.bridges.tiers import EACH_BRIDGE
+
+pytestmark = EACH_BRIDGE
 
 PATCH = "mbridge-tied-embeddings"
 
