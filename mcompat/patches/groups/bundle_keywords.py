@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from mcompat.engine import Action, Function, Patch, lacks_parameter, signature_of, wrap
+from mcompat.engine import Action, Function, Patch, lacks_parameter, wrap
 
 _KEYWORDS = ("pg_collection", "model_comm_pgs", "grad_comm_pgs", "grad_finalize_pgs")
 
@@ -45,9 +45,9 @@ _TABLE = [
 
 def accept_bundles(callee: str, since: str) -> Callable[[Function], Function]:
     def make(original: Function) -> Function:
-        from mcompat.runtime.groups.keywords import KEYWORDS, translate
+        from mcompat.runtime.groups.keywords import KEYWORDS, accepted_by, translate
 
-        accepted = KEYWORDS & signature_of(original).parameters.keys()
+        accepted = accepted_by(original)
         foreign = KEYWORDS - accepted
 
         def with_old_names(*args: Any, **kwargs: Any) -> Any:

@@ -55,7 +55,8 @@ def default_group(name: str) -> Any:
 
 def groups_in(bundle: Any) -> dict[str, Any]:
     """The groups that were set. A bundle's fields have no defaults."""
-    return dict(vars(bundle))
+    names = {*NAMES, *getattr(bundle, "__dataclass_fields__", ())}
+    return {name: group for name, group in vars(bundle).items() if name in names}
 
 
 def _members(group: Any) -> Any:
@@ -73,8 +74,9 @@ def same_group(left: Any, right: Any) -> bool:
 
 def custom_groups(bundle: Any) -> list[str]:
     """The names of the groups in `bundle` that differ from the default ones."""
-    return [
-        name
-        for name, group in groups_in(bundle).items()
-        if not same_group(group, default_group(name) if name in _GETTERS else None)
-    ]
+
+    def default(name: str) -> Any:
+        # Any other group is newer than the old bundles, so the release's own collection knows it.
+        return default_group(name) if name in _GETTERS else getattr(bundle.use_mpu_process_groups([name]), name)
+
+    return [name for name, group in groups_in(bundle).items() if not same_group(group, default(name))]

@@ -6,9 +6,10 @@ import importlib
 from collections.abc import Collection
 from typing import Any
 
-from mcompat.engine import refuse
+from mcompat.engine import Function, refuse, signature_of
 from mcompat.errors import UsageError
 from mcompat.runtime.groups.defaults import NAMES, custom_groups, default_group, groups_in, same_group
+from mcompat.versions import matches
 
 NEW = "pg_collection"
 # The groups that each older bundle held. Its release took all others from `parallel_state`.
@@ -18,6 +19,15 @@ _HELD = {
     "grad_finalize_pgs": "tp pp embd pos_embd dp_cp cp",
 }
 KEYWORDS = frozenset({NEW, *_HELD})
+
+
+def accepted_by(function: Function) -> frozenset[str]:
+    parameters = signature_of(function).parameters
+    named = KEYWORDS & frozenset(parameters)
+    if named or all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return named
+    # It passes its keywords on, as the layer of 0.21 does. Never drop one that the release may be using.
+    return frozenset({NEW}) if matches(">=0.15") else KEYWORDS
 
 
 def _merged(bundles: dict[str, Any]) -> Any:
