@@ -8,6 +8,7 @@ from typing import Any
 
 from mcompat.engine import Action, Function, add, lacks_parameter, provide_module, refuse, signature_of, wrap
 from mcompat.engine.actions import load
+from mcompat.versions import matches
 
 _BACKPORTS = "mcompat.runtime.backports"
 
@@ -44,6 +45,9 @@ class Neutral:
     since: str | None = None
     until: str | None = None
 
+    def is_supported(self) -> bool:
+        return matches(f">={self.since or 0}") and (self.until is None or matches(f"<={self.until}.999"))
+
 
 def drop_neutral(target: str, keywords: Mapping[str, Neutral], range_: str = "") -> Action:
     """Accept those of `keywords` that `target` lacks, at their neutral values.
@@ -53,7 +57,11 @@ def drop_neutral(target: str, keywords: Mapping[str, Neutral], range_: str = "")
     name = target.partition(":")[2].removesuffix(".__init__")
 
     def make(original: Function) -> Function:
-        lacking = keywords.keys() - signature_of(original).parameters.keys()
+        parameters = signature_of(original).parameters
+        lacking = keywords.keys() - parameters.keys()
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            # Another tool's wrapper hides what the release takes.
+            lacking = {keyword for keyword in lacking if not keywords[keyword].is_supported()}
 
         def function(*args: Any, **kwargs: Any) -> Any:
             for keyword in lacking & kwargs.keys():

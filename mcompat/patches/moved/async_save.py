@@ -45,7 +45,7 @@ PATCH = Patch(
     when=on(">=0.11"),
     actions=[
         *backport(_UTILS, "_disable_gc", "async_support", "<0.12"),
-        drop_neutral(f"{_QUEUE}.__init__", {"persistent": Neutral((False, True))}, "<0.12"),
+        drop_neutral(f"{_QUEUE}.__init__", {"persistent": Neutral((False, True), since="0.12")}, "<0.12"),
         alias(
             f"megatron.core.{_BASE}:async_calls",
             "mcompat.runtime.backports.async_queue:async_calls",

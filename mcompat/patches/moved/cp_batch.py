@@ -12,7 +12,7 @@ It can go when frameworks agree on one form.
 
 from __future__ import annotations
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, has_parameter, wrap
 from mcompat.patches.moved._declare import on
 
 _TARGET = "megatron.core.utils:get_batch_on_this_cp_rank"
@@ -28,7 +28,7 @@ PATCH = Patch(
     id="cp-batch-arguments",
     symptom="TypeError: get_batch_on_this_cp_rank() missing 1 required positional argument: 'is_hybrid_cp'",
     when=on(">=0.11"),
-    actions=[wrap(_TARGET, accept_every_form, needed=always)],
+    actions=[wrap(_TARGET, accept_every_form, needed=has_parameter("batch"))],
     covers=[f"{_TARGET}(cp_group)"],
     refuses=[f"{_TARGET}({name})" for name in ("is_hybrid_cp", "dynamic_cp", "use_contiguous_cp")],
 )

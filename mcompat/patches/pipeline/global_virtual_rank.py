@@ -25,9 +25,8 @@ def in_predicate(original: Function) -> Function:
 
     def predicate(ignore_virtual: bool | None = None, vp_stage: int | None = None) -> Any:
         if ignore_virtual is None:
-            ignore_virtual = vp_stage is not None or sys._getframe(1).f_globals.get("__name__", "").startswith(
-                "megatron."
-            )
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            ignore_virtual = vp_stage is not None or caller.startswith("megatron.")
         if vp_stage is None:
             vp_stage = parallel_state().get_virtual_pipeline_model_parallel_rank()
         return original(ignore_virtual=ignore_virtual, vp_stage=vp_stage)
@@ -38,14 +37,18 @@ def in_predicate(original: Function) -> Function:
 def fill_stage(original: Function) -> Function:
     from mcompat.runtime.pipeline.position import parallel_state
 
-    signature = signature_of(original)
+    names = list(signature_of(original).parameters)
+    config_at, stage_at = names.index("config"), names.index("vp_stage")
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        interleaved = call.arguments["config"].virtual_pipeline_model_parallel_size is not None
-        if interleaved and call.arguments.get("vp_stage") is None:
-            call.arguments["vp_stage"] = parallel_state().get_virtual_pipeline_model_parallel_rank()
-        return original(*call.args, **call.kwargs)
+        config = args[config_at] if len(args) > config_at else kwargs.get("config")
+        if getattr(config, "virtual_pipeline_model_parallel_size", None) is not None:
+            stage = parallel_state().get_virtual_pipeline_model_parallel_rank()
+            if len(args) > stage_at and args[stage_at] is None:
+                args = (*args[:stage_at], stage, *args[stage_at + 1 :])
+            elif len(args) <= stage_at and kwargs.get("vp_stage") is None:
+                kwargs["vp_stage"] = stage
+        return original(*args, **kwargs)
 
     return function
 
