@@ -222,7 +222,8 @@ def _adopt(cls: type, addition: _Addition) -> None:
 
 def _family(cls: type) -> Iterator[type]:
     yield cls
-    for subclass in cls.__subclasses__():
+    subclasses: list[type] = cls.__subclasses__()
+    for subclass in subclasses:
         yield from _family(subclass)
 
 

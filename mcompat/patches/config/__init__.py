@@ -7,4 +7,10 @@ FILES: tuple[str, ...] = (
     "optimizer_fields",
     "ddp_fields",
     "packed_seq_fields",
+    "uneven_stages",
+    "spec_keywords",
+    "partial_specs",
+    "shared_expert_gate",
+    "router_keywords",
+    "fc1_stride",
 )
