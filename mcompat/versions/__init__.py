@@ -1,6 +1,7 @@
-"""Ask which release will be imported, without importing it."""
+"""Ask which release will be imported, and what it has, without importing it."""
 
+from mcompat.versions.features import FEATURES, has
 from mcompat.versions.locate import Installed, installed
 from mcompat.versions.ranges import matches
 
-__all__ = ["Installed", "installed", "matches"]
+__all__ = ["FEATURES", "Installed", "has", "installed", "matches"]
