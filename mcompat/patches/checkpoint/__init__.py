@@ -1,1 +1,14 @@
-FILES: tuple[str, ...] = ("write_item", "numpy_product")
+FILES: tuple[str, ...] = (
+    "write_item",
+    "numpy_product",
+    "shape_records",
+    "index_class",
+    "harmless_types",
+    "embedded_common",
+    "adam_step",
+    "bucket_padding",
+    "group_identity",
+    "content_metadata",
+    "optimizer_format",  # after content_metadata, whose keywords it uses
+    "resume",
+)

@@ -7,18 +7,8 @@ changed. It can go with 0.15.
 
 from __future__ import annotations
 
-from typing import Any
-
 from mcompat.engine import Patch, replace
-
-
-class NumpyWithProduct:
-    def __init__(self, numpy: Any) -> None:
-        self._numpy = numpy
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._numpy, "prod" if name == "product" else name)
-
+from mcompat.engine.overlay import Overlay
 
 PATCH = Patch(
     id="checkpoint-numpy-product",
@@ -27,7 +17,7 @@ PATCH = Patch(
     actions=[
         replace(
             f"megatron.core.dist_checkpointing.{module}:np",
-            NumpyWithProduct,
+            lambda numpy: Overlay(numpy, product=numpy.prod),
             needed=lambda numpy: not hasattr(numpy, "product"),
         )
         for module in ("mapping", "validation", "exchange_utils")

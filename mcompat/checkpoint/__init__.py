@@ -1,0 +1,1 @@
+"""Megatron's distributed checkpoints as files: read, described and rewritten without torch or Megatron."""

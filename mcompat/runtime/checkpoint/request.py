@@ -1,0 +1,49 @@
+"""An optimizer's sharded state dictionary, which remembers what it was made from."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from inspect import BoundArguments
+from typing import Any
+
+import torch
+
+from mcompat.engine import Function
+
+
+class Request(dict[Any, Any]):
+    """A request is made before the checkpoint is known, so `load` may have to ask for the state in another way.
+
+    Copies and pickles are plain dictionaries, and so is what `save` writes.
+    """
+
+    def __init__(self, make: Function, call: BoundArguments) -> None:
+        """Call `make`, which is an optimizer's unbound `sharded_state_dict`."""
+        from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+        super().__init__(make(*call.args, **call.kwargs))
+        arguments = call.arguments
+        self.optimizer, self.metadata = call.args[0], arguments.get("metadata") or {}
+        # Saving, loading and prefixing all change the model's entries in place.
+        self.shardings = {
+            getattr(entry.data, "_checkpoint_parameter_id", id(entry.data)): copy.copy(entry)
+            for entry in nested_values(arguments.get("model_sharded_state_dict") or {})
+            if isinstance(getattr(entry, "data", None), torch.Tensor) and hasattr(entry, "key")
+        }
+        self._make, self._signature = make, call.signature
+        self._arguments = {**arguments, "model_sharded_state_dict": self.shardings}
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(self.items())
+
+    @property
+    def lacks_moments(self) -> bool:
+        """Before Adam's first step, and without `is_loading`, Megatron asks for no moments and so loads none."""
+        inner = self.optimizer.optimizer
+        is_adam = "betas" in getattr(inner, "defaults", ())
+        return is_adam and not self._arguments.get("is_loading") and not any(inner.state.values())
+
+    def for_loading(self) -> Request:
+        self.optimizer.optimizer.state.clear()  # the first request left empty entries, which would pass for state
+        return Request(self._make, BoundArguments(self._signature, OrderedDict(self._arguments, is_loading=True)))

@@ -1,0 +1,176 @@
+"""Load one optimizer's state, and hand it back as the running release would have saved it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from mcompat.checkpoint import optimizers
+from mcompat.checkpoint.optimizers import BY_PARAMETER, FLATTENED, FORMAT, FORMATS, MIXED_PRECISION, PLAIN, Node
+from mcompat.checkpoint.stored import Checkpoint
+from mcompat.errors import UnsupportedError
+from mcompat.runtime.checkpoint import param_groups
+from mcompat.runtime.checkpoint.distributed_state import SavedState
+from mcompat.runtime.checkpoint.request import Request
+
+_DISTRIBUTED_KEYS = ("optimizer", "grad_scaler", "param_state", FORMAT)
+_OWN_KEYS = {PLAIN: ("state", "param_groups"), MIXED_PRECISION: ("optimizer", "grad_scaler", optimizers.MAIN_GROUPS)}
+_ABSENT = object()
+
+
+def own_keys(node: Node) -> Sequence[str]:
+    """The keys that the optimizer put in a node. A program may add others."""
+    return _OWN_KEYS.get(optimizers.kind_of(node) or "", _DISTRIBUTED_KEYS)
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Like Megatron's own map, but an absent entry is left out, as is a dictionary that this empties."""
+    if isinstance(value, dict):
+        result = {key: new for key, item in value.items() if (new := _mapped(function, item)) is not _ABSENT}
+        return result if result or not value else _ABSENT
+    if isinstance(value, list):
+        return [new for item in value if (new := _mapped(function, item)) is not _ABSENT]
+    return function(value)
+
+
+def _is_sharded(value: Any) -> bool:
+    from megatron.core.dist_checkpointing.mapping import ShardedBase
+
+    return isinstance(value, ShardedBase)
+
+
+def _unwrapped(value: Any) -> Any:
+    from megatron.core.dist_checkpointing import LocalNonpersistentObject
+
+    return value.unwrap() if isinstance(value, LocalNonpersistentObject) else value
+
+
+class Resumption:
+    """Made before Megatron loads anything. Megatron then loads `wanted`, and `finish` builds the node from that.
+
+    Megatron would merge the saved common state into the request by position, which holds only within one release.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, node: Node, saved: list[Node], where: str) -> None:
+        """`saved` is the node's own counterpart, or the whole chain if that was divided differently."""
+        from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+        if isinstance(node, Request) and node.lacks_moments and any(".exp_avg" in key for key in checkpoint.keys):
+            node = node.for_loading()
+        self._request = node if isinstance(node, Request) and optimizers.kind_of(node) in FORMATS else None
+        self._checkpoint, self._saved, self._where = checkpoint, saved, where
+        self._kind, self._saved_kind = optimizers.kind_of(node), optimizers.kind_of(saved[0])
+        self._node = {key: node[key] for key in own_keys(node) if key in node}
+        if self._kind != self._saved_kind and not (self._request and self._saved_kind in FORMATS):
+            raise UnsupportedError(
+                f"{where} was saved by an optimizer of the kind {self._saved_kind!r}, "
+                f"and cannot be loaded into one of the kind {self._kind!r}"
+            )
+        entries = [entry for entry in nested_values(self._node) if _is_sharded(entry)]
+        self._other_format = self._in_other_format(self._request, entries) if self._request else None
+        if self._other_format:
+            self._other_format.check_layout()
+            entries = []
+        self._zeros = {id(entry) for entry in entries if self._never_allocated(entry)}
+        self.wanted = {id(entry): entry for entry in entries if id(entry) not in self._zeros}
+
+    @property
+    def reads_by_itself(self) -> bool:
+        return self._other_format is not None
+
+    def _in_other_format(self, request: Request, entries: list[Any]) -> SavedState | None:
+        matches = filter(None, (optimizers.OPTIMIZER_KEY.fullmatch(entry.key) for entry in entries))
+        if (match := next(matches, None)) is None:
+            return None
+        state = SavedState(self._checkpoint, request, str(self._saved_kind), match["scope"], match["chain"] or "")
+        if self._kind != self._saved_kind:
+            return state
+        if self._kind == FLATTENED:
+            return None if self._checkpoint.has_shape_records else state
+        if self._kind == optimizers.BUCKETS:
+            # Every rank has to decide alike, and one may hold no tensor of this optimizer.
+            asks_old = isinstance(next(iter(request["param_state"][0])), tuple)
+            asks_old = asks_old or optimizers.means_old_buffer_types(request.metadata.get("checkpoint_version"))
+            spellings = filter(None, map(optimizers.BUFFER_TYPE.search, self._checkpoint.keys))
+            return state if any(bool(spelling["old"]) != asks_old for spelling in spellings) else None
+        return None
+
+    def _never_allocated(self, entry: Any) -> bool:
+        """Adam allocates its moments, as zeros, in its first step. A checkpoint from before that has none."""
+        match = optimizers.PARAMETER_STATE.fullmatch(entry.key)
+        if not match or match["state"] not in ("exp_avg", "exp_avg_sq"):
+            return False
+        return self._saved_before_first_step
+
+    @functools.cached_property
+    def _saved_before_first_step(self) -> bool:
+        states = [optimizers.inner_state(node) for node in self._saved]
+        return (
+            all(states)
+            and all("betas" in group for state in states for group in state["param_groups"])
+            and param_groups.step_count(states, self._where) is None
+            and not any("optimizer.state.exp_avg" in key for key in self._checkpoint.keys)
+        )
+
+    def finish(self, loaded: dict[int, Any]) -> Node:
+        def fill(value: Any) -> Any:
+            if id(value) in self._zeros:
+                return torch.zeros_like(value.data)
+            # A `strict` setting that allows missing keys takes them out of the request.
+            return loaded.get(id(value), _ABSENT) if _is_sharded(value) else _unwrapped(value)
+
+        if self._other_format:
+            node = {
+                "param_state": self._other_format.read(has_moments=not self._saved_before_first_step),
+                FORMAT: FLATTENED,
+            }
+            if self._saved_kind not in BY_PARAMETER:
+                names = ("optimizer", "grad_scaler") if self._other_format.has_object("grad_scaler") else ("optimizer",)
+                node.update({name: self._other_format.object(name) for name in names})
+        else:
+            node = _mapped(fill, self._node)
+        if self._saved_kind in (*BY_PARAMETER, PLAIN, MIXED_PRECISION):
+            states = [optimizers.inner_state(saved) for saved in self._saved]
+            node.pop("grad_scaler", None)
+            node.update({key: self._saved[0][key] for key in ("grad_scaler",) if key in self._saved[0]})
+        elif "optimizer" in node:
+            states = [node["optimizer"]]
+        else:
+            raise UnsupportedError(f"{self._where} has no parameter groups for this rank")
+
+        inner = node if self._kind == PLAIN else node.setdefault("optimizer", {})
+        groups = [group for state in states for group in state["param_groups"]]
+        inner["param_groups"] = param_groups.matched(self._running_groups(), groups, self._where)
+        self._set_step(inner, states)
+        return node
+
+    def _running_groups(self) -> list[Node]:
+        inner: Any = self._node if self._kind == PLAIN else self._node["optimizer"]
+        groups: list[Node] = _mapped(_unwrapped, (inner.data if _is_sharded(inner) else inner)["param_groups"])
+        for group, running in zip(
+            groups, self._request.optimizer.optimizer.param_groups if self._request else (), strict=False
+        ):
+            group.update({} if running["params"] else {"params": []})
+        return groups
+
+    def _set_step(self, inner: Node, states: list[Node]) -> None:
+        """Put the count where the running optimizer looks for it: in its groups, or with each parameter."""
+        groups, step = inner["param_groups"], param_groups.step_count(states, self._where)
+        is_torch_adam = param_groups.is_torch_adam(groups[0])
+        per_parameter = states[0].get("state", {}).get("common_step")
+        if self._kind in FORMATS or param_groups.is_fused_adam(groups[0]):
+            per_parameter = None
+            for group in groups:
+                if group.get("step") != step:  # an equal one stays, since a capturable optimizer's is a tensor
+                    group["step"] = step
+                if not step:
+                    group.pop("step", None)
+                    group.update({"step": 0} if is_torch_adam else {})
+        elif is_torch_adam and per_parameter is None:
+            per_parameter = torch.tensor(float(step or 0), device="cpu")
+        if self._kind not in FORMATS:
+            inner.setdefault("state", {}).pop("common_step", None)
+            inner["state"].update({} if per_parameter is None else {"common_step": per_parameter})

@@ -1,0 +1,203 @@
+"""A training job that saves, and one that resumes, through Megatron's own calls. Each runs on every rank."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import mcompat
+from tests.checkpoints import fused_adam
+from tests.support import models, training
+
+LAYOUTS = {
+    "one": {},
+    "dp2": {},
+    "tp2": {"tensor_model_parallel_size": 2},
+    "pp2": {"pipeline_model_parallel_size": 2},
+    "ep2": {"expert_model_parallel_size": 2},
+}
+FURTHER_STEPS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    distributed: bool = True
+    layout: str = "one"
+    bf16: bool = False
+    moe: bool = False
+    critic: bool = False
+    tied: bool = False
+    fused: bool = False
+    buckets: bool = False
+    decoupled_lr: float | None = None
+    steps: int = 2  # before the save
+    format: str | None = None
+    metadata: tuple = ()
+    is_loading: bool = True
+
+    @property
+    def ranks(self):
+        return 1 if self.layout == "one" else 2
+
+
+def forking():
+    """Megatron's writer spawns a helper process, which would spend seconds importing torch again."""
+    return mock.patch("torch.multiprocessing.get_context", lambda method=None: multiprocessing.get_context("fork"))
+
+
+def _value_error(model, batch):
+    output = model(**batch)
+    return (output[..., 0] - batch["input_ids"] / 10).square() if output.shape[-1] == 1 else output
+
+
+class Run:
+    def __init__(self, job, scale=1.0):
+        """`scale` spoils the first weights of a run that must get its own from a checkpoint."""
+        from megatron.core import parallel_state
+        from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+        from megatron.core.distributed import finalize_model_grads as finalize
+        from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+        if getattr(Run, "layout", None) != job.layout:
+            parallel_state.destroy_model_parallel()
+            models.initialize(**LAYOUTS[job.layout])
+            Run.layout = job.layout
+        dtype = torch.bfloat16 if job.bf16 else torch.float32
+        precision = {"bf16": job.bf16, "params_dtype": dtype}
+        fields = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu, "pipeline_dtype": dtype}
+        if job.moe:
+            fields.update(num_moe_experts=2, moe_token_dispatcher_type="alltoall", **LAYOUTS[job.layout])
+        self.job = job
+        self.model = models.gpt(models.config(**precision, **fields), share_embeddings_and_output_weights=job.tied)
+        if job.critic:
+            mcompat.attach_value_head(self.model)
+        for parameter in self.model.to(dtype).parameters():
+            parameter.data.mul_(scale)
+        self.model.config.finalize_model_grads_func = finalize
+        buckets = {"overlap_grad_reduce": True, "bucket_size": 2000} if job.buckets else {}
+        reduction = DistributedDataParallelConfig(
+            use_distributed_optimizer=job.distributed, grad_reduce_in_fp32=True, **buckets
+        )
+        self.ddp = DistributedDataParallel(config=self.model.config, ddp_config=reduction, module=self.model)
+        self.model.config.no_sync_func = self.ddp.no_sync
+        settings = OptimizerConfig(
+            lr=1e-2, min_lr=0.0, decoupled_lr=job.decoupled_lr, use_distributed_optimizer=job.distributed, **precision
+        )
+        self.optimizer = get_megatron_optimizer(settings, [self.ddp])
+
+    def train(self, first, count):
+        losses = []
+        for step in range(first, first + count):
+            for group in self.optimizer.param_groups:  # as a scheduler would
+                group.update(lr=group["max_lr"] / (1 + step), weight_decay=0.1 * group["wd_mult"])
+            loss = _value_error if self.job.critic else training.next_token_losses
+            losses.append(training.step(self.ddp, self.optimizer, step, loss))
+        return losses
+
+    def request(self, **options):
+        weights = self.model.sharded_state_dict()
+        if self.job.distributed and self.job.format:
+            options["sharding_type"] = self.job.format
+        if self.job.metadata:
+            options["metadata"] = dict(self.job.metadata)
+        return {"model": weights, "optimizer": self.optimizer.sharded_state_dict(weights, **options)}
+
+    def save(self, folder, **common):
+        from megatron.core import dist_checkpointing
+
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with forking():
+            dist_checkpointing.save({**self.request(), "iteration": self.job.steps, **common}, str(folder))
+
+    def load(self, folder, **options):
+        from megatron.core import dist_checkpointing
+
+        request = self.request(**({"is_loading": True} if self.job.is_loading else {}))
+        state = dist_checkpointing.load(request, str(folder), **options)
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        return state
+
+    def _held(self):
+        """For each parameter that this rank optimizes: the range that it holds, its group, and its state."""
+        for optimizer in getattr(self.optimizer, "chained_optimizers", [self.optimizer]):
+            inner = optimizer.optimizer
+            for index, group in enumerate(inner.param_groups):
+                owners = group["params"]
+                if self.job.distributed:
+                    owners = [*optimizer.model_fp32_groups[index], *optimizer.model_float16_groups[index]]
+                elif self.job.bf16:
+                    owners = optimizer.float16_groups[index]
+                for owner, main in zip(owners, group["params"], strict=True):
+                    start = optimizer._get_model_param_range_map(owner)["param"].start if self.job.distributed else 0
+                    yield owner, slice(start, start + main.numel()), group, {"main": main, **inner.state.get(main, {})}
+
+    def snapshot(self):
+        """The step counts, and the main weights and moments as whole tensors, whatever the layout."""
+        from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+        shardings = {
+            id(entry.data): entry for entry in nested_values(self.model.sharded_state_dict()) if hasattr(entry, "key")
+        }
+        steps, parts = set(), []
+        for owner, span, group, state in self._held():
+            steps.add(int(state.get("step", group.get("step") or 0)))
+            for name in ("main", "exp_avg", "exp_avg_sq"):
+                local = torch.full(owner.shape, torch.nan)
+                local.view(-1)[span] = state[name].detach().view(-1) if name in state else 0
+                entry = shardings[id(owner)]
+                shards = dataclasses.replace(entry, data=local).build() if hasattr(entry, "build") else [entry]
+                for shard in shards:
+                    values = (local if shard is entry else shard.data)[(None,) * shard.prepend_axis_num]
+                    parts.append((f"{name} of {shard.key}", shard.global_shape, shard.global_offset, values.numpy()))
+        everyone = [None] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(everyone, (steps, parts))
+        tensors = {}
+        for key, shape, offset, values in (part for _, parts in everyone for part in parts):
+            values = torch.from_numpy(values)
+            whole = tensors.setdefault(key, torch.full(shape, torch.nan))
+            box = whole[tuple(slice(start, start + size) for start, size in zip(offset, values.shape, strict=True))]
+            box.copy_(torch.where(values.isnan(), box, values))
+        return {"steps": sorted(set().union(*(steps for steps, _ in everyone))), "tensors": tensors}
+
+    def finish(self):
+        """The record of a run from the checkpoint's moment on."""
+        before = self.snapshot()
+        losses = self.train(self.job.steps, FURTHER_STEPS)
+        return {"before": before, "losses": losses, "after": self.snapshot()}
+
+
+def with_its_adam(job):
+    return fused_adam.in_place_of_apex() if job.fused else contextlib.nullcontext()
+
+
+def uninterrupted(job, folder=None):
+    """Train, save into `folder` if there is one, and train on."""
+    with with_its_adam(job):
+        run = Run(job)
+        run.train(0, job.steps)
+        if folder:
+            run.save(folder)
+        return run.finish()
+
+
+def resumed(job, folder, **options):
+    with with_its_adam(job):
+        run = Run(job, scale=0.5)
+        assert run.load(folder, **options)["iteration"] == job.steps
+        return run.finish()
+
+
+def assert_same_run(actual, expected, tolerance=0.0):
+    """What was loaded must be what was saved, bit for bit. `tolerance` applies to the steps after that."""
+    for moment, limit in (("before", 0.0), ("after", tolerance)):
+        got, wanted = actual[moment], expected[moment]
+        assert got["steps"] == wanted["steps"], f"step counts {moment} training on"
+        assert got["tensors"].keys() == wanted["tensors"].keys()
+        for key, tensor in wanted["tensors"].items():
+            error = (got["tensors"][key] - tensor).norm()
+            assert error <= limit * tensor.norm(), f"{key}, {moment} training on: off by {error / tensor.norm():.2g}"
+    torch.testing.assert_close(actual["losses"], expected["losses"], rtol=tolerance, atol=0)

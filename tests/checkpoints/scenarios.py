@@ -1,0 +1,60 @@
+"""What is saved on one release and resumed on another."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from tests.checkpoints.job import Job
+
+
+class Scenario(NamedTuple):
+    saved: Job
+    resumed: Job
+
+    @property
+    def tolerance(self):
+        """For the steps after the resumption: zero, unless something makes them round differently."""
+        saved, resumed = self
+        if (saved.layout, saved.fused) != (resumed.layout, resumed.fused):
+            return 1e-3
+        # The releases weight the experts' outputs in different places, and sort decoupled groups differently.
+        return (0.05 if saved.bf16 else 1e-4) if saved.moe or saved.decoupled_lr else 0.0
+
+
+def _scenario(job, **changes):
+    return Scenario(job, replace(job, **changes))
+
+
+PLAIN = Job(distributed=False)
+
+# Megatron's default arguments.
+DEFAULTS = {
+    "plain": _scenario(PLAIN),
+    "plain-bf16-moe-critic": _scenario(replace(PLAIN, bf16=True, moe=True, critic=True)),
+    "distributed": _scenario(Job(tied=True)),
+    "distributed-bf16-moe-critic": _scenario(Job(bf16=True, moe=True, critic=True)),
+    "data-parallel-buckets": _scenario(Job(layout="dp2", bf16=True, buckets=True)),
+    "data-to-tensor-parallel": _scenario(Job(layout="dp2"), layout="tp2"),
+    "tensor-parallel-to-one": _scenario(Job(layout="tp2", critic=True), layout="one"),
+    "expert-parallel": _scenario(Job(layout="ep2", moe=True)),
+}
+OTHERS = {
+    "plain-unstepped": _scenario(replace(PLAIN, steps=0)),
+    "distributed-unstepped": _scenario(Job(steps=0, bf16=True)),
+    "plain-without-is-loading": _scenario(PLAIN, is_loading=False),
+    "plain-decoupled-rate": _scenario(replace(PLAIN, decoupled_lr=3e-3)),
+    "distributed-decoupled-rate": _scenario(Job(decoupled_lr=3e-3)),
+    "fused": _scenario(Job(fused=True, bf16=True)),
+    "fused-unstepped": _scenario(Job(fused=True, steps=0)),
+    "fused-to-torch": _scenario(replace(PLAIN, fused=True), fused=False),
+    "torch-to-fused": _scenario(Job(), fused=True, is_loading=False),
+    "into-buckets": _scenario(Job(), format="dp_reshardable"),
+    "buckets-to-one": _scenario(Job(layout="dp2", buckets=True, format="dp_reshardable"), layout="one", format=None),
+    "buckets-to-buckets": _scenario(Job(layout="dp2", bf16=True, format="dp_reshardable")),
+    "gathered": _scenario(Job(layout="dp2", buckets=True, format="dp_zero_gather_scatter"), format=None),
+    "pipeline": _scenario(Job(layout="pp2", tied=True)),
+    "plain-pipeline-critic": _scenario(replace(PLAIN, layout="pp2", bf16=True, critic=True)),
+    "plain-tensor-to-data-parallel": _scenario(replace(PLAIN, layout="tp2"), layout="dp2"),
+    "experts-joined": _scenario(Job(layout="ep2", moe=True), layout="dp2"),
+    "plain-experts-divided": _scenario(replace(PLAIN, layout="dp2", moe=True), layout="ep2"),
+}
+SCENARIOS = {**DEFAULTS, **OTHERS}
