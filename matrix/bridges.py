@@ -51,7 +51,8 @@ def bridges(session: nox.Session, row: BridgeRow) -> None:
 @_each(_TRANSFORMERS_5)
 def bridges_transformers5(session: nox.Session, row: BridgeRow) -> None:
     """A megatron-bridge release of the time of transformers 4, under transformers 5."""
-    run.pytest(session, environment(row), "tests/bridges/test_rope_theta.py")
+    files = ("test_rope_theta.py", "with_megatron_bridge/test_qwen3_vl.py")
+    run.pytest(session, environment(row), *(f"tests/bridges/{file}" for file in files))
 
 
 @nox.session

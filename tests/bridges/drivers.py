@@ -1,6 +1,7 @@
 """Build, load and export through the installed bridge's documented API, and nothing else."""
 
 import functools
+import warnings
 
 import torch
 
@@ -164,3 +165,9 @@ def distance(checkpoint, output):
 def as_list(chunks):
     """mbridge hands its callbacks one chunk, and megatron-bridge hands its hooks a list."""
     return chunks if isinstance(chunks, list) else [chunks]
+
+
+def with_warnings(checkpoint):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return distance(checkpoint, logits(checkpoint)), [str(warning.message) for warning in caught]

@@ -2,14 +2,24 @@
 
 import json
 import shutil
-import warnings
 
 import pytest
 import transformers
 
 from mcompat.versions import matches
 from tests.bridges.checkpoints import THETA
-from tests.bridges.drivers import BRIDGE, Driver, distance, error_of, forward, logits, run, run_without, start
+from tests.bridges.drivers import (
+    BRIDGE,
+    Driver,
+    distance,
+    error_of,
+    forward,
+    logits,
+    run,
+    run_without,
+    start,
+    with_warnings,
+)
 from tests.bridges.tiers import EACH_BRIDGE
 
 pytestmark = EACH_BRIDGE
@@ -29,12 +39,6 @@ def edited(checkpoint, **attributes):
     vars(config).update(attributes)
     before = dict(vars(config))
     return distance(checkpoint, forward(driver.build(), checkpoint.inputs)), vars(config) != before
-
-
-def with_warnings(checkpoint):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        return distance(checkpoint, logits(checkpoint)), [str(warning.message) for warning in caught]
 
 
 AFFECTED = BRIDGE == "mbridge" or matches("<0.4", BRIDGE)

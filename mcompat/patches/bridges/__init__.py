@@ -11,7 +11,10 @@ FILES: tuple[str, ...] = (
     "tied_critic",
     "rope_theta",
     "head_dim",
+    "router_normalization",
+    "ignored_rope_scaling",
     "qwen3_vl_local_layers",
+    "qwen3_vl_vision_output",
     "qwen3_vl_rotary",
     "qwen3_vl_loss_mask",
 )

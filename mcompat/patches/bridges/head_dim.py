@@ -15,11 +15,11 @@ from mcompat.patches.bridges._targets import AUTO_BRIDGE, megatron_bridge
 
 
 def copy_head_dim(original: Function) -> Function:
-    from mcompat.runtime.bridges.hf_config import text_config
+    from mcompat.runtime.bridges.hf_config import config_of, text_config
 
     def to_megatron_provider(self: Any, *args: Any, **kwargs: Any) -> Any:
         provider = original(self, *args, **kwargs)
-        head_dim = getattr(text_config(getattr(self.hf_pretrained, "config", self.hf_pretrained)), "head_dim", None)
+        head_dim = getattr(text_config(config_of(self)), "head_dim", None)
         if head_dim and not provider.multi_latent_attention:
             provider.kv_channels = head_dim
         return provider

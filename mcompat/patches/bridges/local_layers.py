@@ -7,13 +7,15 @@ TransformerEngine's does. Before megatron-core 0.18, weights built without initi
 shards, or the gradient norm would miss them.
 
 Refused: FP8 and other features that need TransformerEngine, and models that are written in terms of its layers, such
-as Gemma 2 and later and, from 0.4, the vision tower of Qwen3-VL.
+as Gemma 2 and 3.
 
 It can go when megatron-bridge falls back on the local layer spec.
 """
 
 from __future__ import annotations
 
+import re
+from functools import partial
 from typing import Any
 
 from mcompat.engine import Function, Patch, all_of, mentions, not_, wrap
@@ -32,6 +34,37 @@ def build_for_provider(original: Function) -> Function:
         return layer_spec(config.normalization, config.num_moe_experts, config.qk_layernorm)
 
     return transformer_engine_layer_spec
+
+
+def build_blocks(original: Function) -> Function:
+    """Some families ask Megatron for a block spec themselves."""
+
+    def provide(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from mcompat.runtime.bridges.local_layers import block_spec
+        from mcompat.runtime.bridges.shadow import attribute
+
+        spec = self.transformer_layer_spec
+        if not isinstance(spec, partial) or getattr(spec.func, "__name__", "") != "get_gpt_decoder_block_spec":
+            return original(self, *args, **kwargs)
+        with attribute(self, "transformer_layer_spec", partial(block_spec, **spec.keywords)):
+            return original(self, *args, **kwargs)
+
+    return provide
+
+
+def name_the_cause(original: Function) -> Function:
+    def _create_model(model_provider: Any, *args: Any, **kwargs: Any) -> Any:
+        from mcompat.runtime.bridges.stand_ins import needs
+
+        try:
+            return original(model_provider, *args, **kwargs)
+        except (AttributeError, NameError, TypeError) as error:
+            # Without TransformerEngine, Megatron's wrappers for it are mocks or are undefined.
+            if re.search(r"Mock|name 'TE[A-Z]", str(error)):
+                needs(f"The model that {type(model_provider).__name__} builds")
+            raise
+
+    return _create_model
 
 
 def build_for_builder(original: Function) -> Function:
@@ -136,6 +169,8 @@ PATCH = Patch(
     when=MEGATRON_BRIDGE,
     actions=[
         wrap(f"{MODELS}.gpt_provider:transformer_engine_layer_spec", build_for_provider, needed=without_te),
+        wrap(f"{MODELS}.gpt_provider:GPTModelProvider.provide", build_blocks, needed=without_te),
+        wrap(f"{MODELS}.model_provider:_create_model", name_the_cause, needed=without_te),
         wrap(
             f"{MODELS}.gpt.gpt_builder:GPTModelBuilder.build_model",
             build_for_builder,

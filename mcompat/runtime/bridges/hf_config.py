@@ -15,6 +15,11 @@ from mcompat.runtime.bridges.shadow import attribute
 _TEXT_CONFIGS = ("text_config", "llm_config")
 
 
+def config_of(auto_bridge: Any) -> Any:
+    """megatron-bridge holds either a config or a lazy model that has one."""
+    return getattr(auto_bridge.hf_pretrained, "config", auto_bridge.hf_pretrained)
+
+
 def text_config(config: Any) -> Any:
     return next(filter(None, (getattr(config, name, None) for name in _TEXT_CONFIGS)), config)
 

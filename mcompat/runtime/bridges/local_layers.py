@@ -59,7 +59,8 @@ def layer_spec(normalization: str, num_experts: int | None, qk_layernorm: bool) 
     return keep_causal(spec)
 
 
-def block_spec(config: Any, **arguments: Any) -> Any:
+def block_spec(config: Any, vp_stage: int | None = None, pp_rank: int | None = None, **arguments: Any) -> Any:
+    arguments.update({name: n for name, n in (("vp_stage", vp_stage), ("pp_rank", pp_rank)) if n is not None})
     config.moe_grouped_gemm = False
     arguments.update(use_transformer_engine=False, normalization=config.normalization)
     return keep_causal(gpt_layer_specs.get_gpt_decoder_block_spec(config, **arguments))
@@ -78,6 +79,7 @@ def unfused(settings: Mapping[str, Any]) -> dict[str, Any]:
         "apply_rope_fusion": getattr(rope_utils, "fused_apply_rotary_pos_emb", None) is None,
         "gradient_accumulation_fusion": _lacks("fused_weight_gradient_mlp_cuda"),
         "masked_softmax_fusion": _lacks("scaled_masked_softmax_cuda"),
+        "moe_grouped_gemm": _lacks("grouped_gemm"),
         "moe_permute_fusion": True,
         "moe_router_fusion": True,
         "persist_layer_norm": _lacks("apex") or settings.get("normalization") == "RMSNorm",

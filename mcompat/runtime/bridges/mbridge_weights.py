@@ -14,7 +14,7 @@ from mcompat.runtime.bridges.model_view import unwrap, view
 def _hf_names(bridge: Any, name: str) -> list[str] | None:
     try:
         return list(bridge._weight_name_mapping_mcore_to_hf(name))
-    except (NotImplementedError, IndexError):  # IndexError: it looks for a layer number in every unknown name
+    except (NotImplementedError, LookupError, AssertionError, ValueError):  # each family fails in its own way
         return None
 
 

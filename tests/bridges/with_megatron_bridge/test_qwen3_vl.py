@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import mcompat
+from mcompat.versions import matches
 from tests.bridges.critics import assert_critic, load_critic
 from tests.bridges.drivers import assert_round_trip, error_of, round_trip, run, run_without
 
@@ -27,10 +29,18 @@ def test_critic(checkpoint, tied, stages):
 
 @on_0_3
 def test_symptom(checkpoint):
-    with pytest.raises(NameError, match="TESpecProvider"):
+    with pytest.raises(mcompat.UnsupportedError, match="Qwen3VLModelProvider builds needs TransformerEngine"):
         run_without("megatron-bridge-qwen3-vl-local-layers", round_trip, checkpoint("qwen3_vl"))
 
 
 @pytest.mark.core(">=0.17")
 def test_a_vision_tower_written_for_te_is_refused(checkpoint):
     assert "vision tower of Qwen3-VL needs TransformerEngine" in run(error_of, round_trip, checkpoint("qwen3_vl"))
+
+
+if matches(">=5", "transformers"):
+
+    @on_0_3
+    def test_symptom_under_transformers_5(checkpoint):
+        with pytest.raises(ValueError, match="too many values to unpack"):
+            run_without("megatron-bridge-qwen3-vl-vision-output", round_trip, checkpoint("qwen3_vl"))

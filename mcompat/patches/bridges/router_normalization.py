@@ -1,0 +1,59 @@
+"""mbridge, and megatron-bridge before 0.6, fix the order of softmax and top-k and ignore `norm_topk_prob`.
+
+Qwen MoE models whose config differs from that of the released ones get wrong logits, as does Mixtral in mbridge.
+`moe_router_pre_softmax` now follows the config. A value that the user sets still wins.
+
+It can go when mbridge reads `norm_topk_prob`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mcompat.engine import Function, Patch, always, wrap
+from mcompat.patches.bridges._targets import AUTO_BRIDGE, LLM_BRIDGE, MBRIDGE, megatron_bridge
+
+
+def _router_fields(config: Any) -> dict[str, bool]:
+    # A softmax over the chosen experts equals a softmax over all of them that is normalised afterwards.
+    family = getattr(config, "model_type", None)
+    if family == "mixtral":
+        return {"moe_router_pre_softmax": False}
+    return {"moe_router_pre_softmax": not config.norm_topk_prob} if family in ("qwen2_moe", "qwen3_moe") else {}
+
+
+def for_mbridge(original: Function) -> Function:
+    def _build_base_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self, *args, **{**kwargs, **_router_fields(self.hf_config)})
+
+    return _build_base_config
+
+
+def for_megatron_bridge(original: Function) -> Function:
+    from mcompat.runtime.bridges.hf_config import config_of
+
+    def to_megatron_provider(self: Any, *args: Any, **kwargs: Any) -> Any:
+        provider = original(self, *args, **kwargs)
+        for name, value in _router_fields(config_of(self)).items():
+            setattr(provider, name, value)
+        return provider
+
+    return to_megatron_provider
+
+
+_SYMPTOM = "Wrong logits for a Qwen3-MoE model with norm_topk_prob=False"
+
+PATCHES = (
+    Patch(
+        id="mbridge-router-normalization",
+        symptom=_SYMPTOM,
+        when=MBRIDGE,
+        actions=[wrap(f"{LLM_BRIDGE}._build_base_config", for_mbridge, needed=always)],
+    ),
+    Patch(
+        id="megatron-bridge-router-normalization",
+        symptom=_SYMPTOM,
+        when=megatron_bridge("<0.6"),
+        actions=[wrap(f"{AUTO_BRIDGE}.to_megatron_provider", for_megatron_bridge, needed=always)],
+    ),
+)
