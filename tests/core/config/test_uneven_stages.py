@@ -82,3 +82,22 @@ def test_stock_cannot_interleave_without_a_middle_stage():
 @pytest.mark.core("<0.14")
 def test_stock_gives_two_stages_the_same_layers():
     assert stock(interleaved_offsets, 2, 6, {LAST: 2}) == [0, 0, 3, 3]
+
+
+def interleaved_layers(*splits):
+    sizes = {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}
+    models.initialize(**sizes)
+    configs = [models.config(num_layers=6, **sizes, **split) for split in splits]
+    ends = {"pre_process": False, "post_process": False}
+    return [
+        [
+            [layer.layer_number for layer in models.gpt(config, vp_stage=stage, **ends).decoder.layers]
+            for stage in (0, 1)
+        ]
+        for config in configs
+    ]
+
+
+def test_two_ranks_build_their_uneven_interleaved_chunks():
+    first, second = patched(interleaved_layers, {FIRST: 4, LAST: 2}, {LAST: 2}, ranks=2)
+    assert (first, second) == ([[[1, 2], [4, 5]]] * 2, [[[3], [6]]] * 2)
