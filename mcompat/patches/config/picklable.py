@@ -10,7 +10,13 @@ import functools
 import math
 from typing import Any
 
-from mcompat.engine import Function, Patch, mentions, not_, wrap
+from mcompat.engine import Function, Patch, mentions, wrap
+
+
+def is_published(function: Function) -> bool:
+    """These wrappers never call the original, so they must not cover another patcher's initialiser."""
+    home = getattr(function, "__globals__", {}).get("__name__")
+    return home == "megatron.core.utils" and not mentions("partial")(function)
 
 
 def normal(std: float) -> Function:
@@ -38,7 +44,7 @@ PATCH = Patch(
     symptom="AttributeError: Can't pickle local object 'init_method_normal.<locals>.init_'",
     when={"megatron-core": ">=0.11,<0.12"},
     actions=[
-        wrap("megatron.core.utils:init_method_normal", plain, needed=not_(mentions("partial"))),
-        wrap("megatron.core.utils:scaled_init_method_normal", scaled, needed=not_(mentions("partial"))),
+        wrap("megatron.core.utils:init_method_normal", plain, needed=is_published),
+        wrap("megatron.core.utils:scaled_init_method_normal", scaled, needed=is_published),
     ],
 )

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 
+import mcompat
 from mcompat import UnsupportedError
 from mcompat.engine.actions import load
 from mcompat.patches.config import ddp_fields, neutral_values, optimizer_fields, packed_seq_fields, transformer_fields
@@ -230,3 +231,16 @@ def test_a_pickled_config_draws_the_same_weights():
     with pytest.raises(AttributeError, match="local object"):
         stock(initial_weights, pickled=True)
     assert torch.equal(patched(initial_weights, pickled=True), stock(initial_weights, pickled=False))
+
+
+def initialiser_of_another_patcher():
+    from megatron.core import utils
+
+    utils.init_method_normal = lambda sigma: torch.nn.init.ones_
+    mcompat.apply()
+    return utils.init_method_normal(0.02) is torch.nn.init.ones_
+
+
+@pytest.mark.core("<0.12")
+def test_another_patchers_initialiser_is_left_alone():
+    assert patched(initialiser_of_another_patcher)
