@@ -26,7 +26,6 @@ def with_cache(model: Any, batch_size: int) -> NextLogits:
     rows = own_rows(batch_size)
     context = StaticInferenceContext(len(rows), LENGTH)
 
-    @torch.no_grad()
     def next_logits(tokens: torch.Tensor, end: int) -> torch.Tensor:
         start = context.sequence_len_offset
         if not model.pre_process:
@@ -55,6 +54,7 @@ def without_cache(model: Any) -> NextLogits:
     return lambda tokens, end: outputs(model, tokens)[:, end - 1]
 
 
+@torch.no_grad()
 def sample(next_logits: NextLogits, batch_size: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The sequences, and the logits that each generated token was drawn from."""
     tokens = random_tokens(batch_size, seed=seed)

@@ -12,12 +12,16 @@ from mcompat.patches.config.neutral_values import DDP
 
 CONFIG = "megatron.core.distributed.distributed_data_parallel_config:DistributedDataParallelConfig"
 CACHE = renamed("keep_fp8_transpose_cache_when_using_custom_fsdp", "keep_fp8_transpose_cache", False)
+READABLE = ("use_custom_fsdp", "use_megatron_fsdp")
 
 PATCH = Patch(
     id="ddp-config-fields",
     symptom="TypeError: DistributedDataParallelConfig.__init__() got an unexpected keyword argument 'use_custom_fsdp'",
     when={"megatron-core": ">=0.11"},
-    actions=[accept(CONFIG, DDP, *CACHE, readable=("use_custom_fsdp", "use_megatron_fsdp"))],
-    covers=keywords({CONFIG: DDP}, inert=True),
+    actions=[accept(CONFIG, DDP, *CACHE, readable=READABLE)],
+    covers=[
+        *keywords({CONFIG: DDP}, inert=True),
+        *(f"{CONFIG}.{name}" for name in (*READABLE, *(field.name for field in CACHE))),
+    ],
     refuses=keywords({CONFIG: DDP}, inert=False),
 )

@@ -47,4 +47,5 @@ PATCH = Patch(
         wrap("megatron.core.utils:init_method_normal", plain, needed=is_published),
         wrap("megatron.core.utils:scaled_init_method_normal", scaled, needed=is_published),
     ],
+    covers=["megatron.core.utils:scaled_init_method_normal(multiplier)"],
 )

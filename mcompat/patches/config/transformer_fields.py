@@ -63,6 +63,10 @@ PATCH = Patch(
         accept(CONFIG, TABLES[CONFIG], *HONOURED, readable=READABLE),
         accept(MLA, TABLES[MLA]),
     ],
-    covers=[*keywords(TABLES, inert=True), *(f"{CONFIG}({field.name})" for field in HONOURED)],
+    covers=[
+        *keywords(TABLES, inert=True),
+        *(f"{CONFIG}({field.name})" for field in HONOURED),
+        *(f"{CONFIG}.{name}" for name in (*READABLE, "moe_router_padding_for_quantization")),
+    ],
     refuses=keywords(TABLES, inert=False),
 )
