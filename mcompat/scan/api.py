@@ -55,7 +55,13 @@ class Api:
         return {module: records for module in self.modules if (records := self.records(release, module))}
 
     def world(self, release: str, project: Project | None = None, covers: dict[str, Cover] | None = None) -> World:
-        return World(release, functools.partial(self._module, release), project or Project(), covers)
+        core = functools.partial(self._module, release)
+        return World(release, core, project or Project(), covers, self._member_names)
+
+    @functools.cached_property
+    def _member_names(self) -> set[str]:
+        parts = (entry.replace("#", ".").rpartition(".") for entries in self.modules.values() for entry in entries)
+        return {name for owner, _, name in parts if owner}
 
     def _module(self, release: str, name: str) -> Module | None:
         if (release, name) not in self._built:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal
 
 from mcompat.scan import facts
+from mcompat.scan.classes import readable_bases
 from mcompat.scan.terms import Attr, Call, Class, Import, Module, Succeeds, Use
 from mcompat.scan.values import UNDECIDED, Callee, Cover, Instance, Known, Problem, Value, in_core
 
@@ -101,13 +102,10 @@ def _lookup(world: World, use: Use) -> Outcome:
     return _has(world, owner, term.name, value) or None
 
 
-def _classes(world: World, owner: Class | Instance) -> list[Class]:
-    lineage = world.lineage(owner.cls if isinstance(owner, Instance) else owner)
-    return [base for base in lineage if isinstance(base, Class)]
-
-
 def _has(world: World, owner: Class | Instance, name: str, value: Value) -> bool:
-    return isinstance(value, Cover) or any(name in b.members or name in b.attributes for b in _classes(world, owner))
+    return isinstance(value, Cover) or any(
+        name in b.members or name in b.attributes for b in readable_bases(world, owner)
+    )
 
 
 def _assignment(world: World, use: Use) -> Outcome:
@@ -115,7 +113,7 @@ def _assignment(world: World, use: Use) -> Outcome:
     owner = world.likely(use.term)
     if not isinstance(owner, Instance):
         return None
-    if not any(in_core(base.location) and base.fields is not None for base in _classes(world, owner)):
+    if not any(in_core(base.location) and base.fields is not None for base in readable_bases(world, owner)):
         return None
     value = world.attribute(owner, use.name)
     if isinstance(value, Problem):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from mcompat.errors import UsageError
 from mcompat.scan import facts
+from mcompat.scan.classes import readable_bases
 from mcompat.scan.terms import Class, Function, Module
 from mcompat.scan.values import UNDECIDED, Instance, Known, Maybe, Problem, Value, in_core
 from mcompat.versions.ranges import Fit, fit
@@ -27,8 +28,7 @@ def _text(arguments: Sequence[Value], index: int) -> str:
 
 def _is_megatron(world: World, value: Value) -> bool:
     if isinstance(value, (Class, Instance)):
-        lineage = world.lineage(value.cls if isinstance(value, Instance) else value)
-        return any(isinstance(base, Class) and in_core(base.location) for base in lineage)
+        return any(in_core(base.location) for base in readable_bases(world, value))
     return isinstance(value, Module) and in_core(value.name)
 
 
@@ -36,14 +36,24 @@ def _hasattr(world: World, arguments: Sequence[Value]) -> Value:
     owner, name = _real(arguments[0]), _text(arguments, 1)
     if not _is_megatron(world, owner):
         return None
-    return Known(not isinstance(world.attribute(owner, name), Problem), varies=True) if name else UNDECIDED
+    if not name:
+        return UNDECIDED
+    if isinstance(world.attribute(owner, name), Problem):
+        return _absent(world, owner, name, Known(False))
+    return Known(True, varies=True)
 
 
 def _getattr(world: World, arguments: Sequence[Value]) -> Value:
-    value = world.attribute(_real(arguments[0]), name) if (name := _text(arguments, 1)) else None
-    if not isinstance(value, Problem):
-        return value
-    default = arguments[2] if len(arguments) == 3 else None
+    owner, name = _real(arguments[0]), _text(arguments, 1)
+    value = world.attribute(owner, name) if name else None
+    if isinstance(value, Problem):
+        return _absent(world, owner, name, arguments[2] if len(arguments) == 3 else None)
+    return value
+
+
+def _absent(world: World, owner: Value, name: str, default: Value) -> Value:
+    if isinstance(owner, Instance):  # a subclass or the program may have added it
+        return UNDECIDED if name in world.member_names else None
     return Known(default.value, varies=True) if isinstance(default, Known) else default
 
 
@@ -55,10 +65,9 @@ def _signature(world: World, arguments: Sequence[Value]) -> Value:
 
 
 def fields(world: World, value: Value) -> Value:
-    cls = value.cls if isinstance(value, Instance) else value
-    if not isinstance(cls, Class) or not _is_megatron(world, cls):
+    if not isinstance(value, (Class, Instance)) or not _is_megatron(world, value):
         return None
-    names = (name for base in world.lineage(cls) if isinstance(base, Class) for name in base.fields or ())
+    names = (name for base in readable_bases(world, value) for name in base.fields or ())
     return Known(dict.fromkeys((name.rstrip("=") for name in names), True), varies=True)
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
-from mcompat.scan import checks, facts, probes
+from mcompat.scan import checks, classes, facts, probes
 from mcompat.scan.terms import (
     Attr,
     Call,
@@ -41,8 +41,6 @@ Modules = Callable[[str], Module | None]
 # What a value rests on: the patches that supplied a part of it, and None if the release was consulted at all.
 Trail = set[Cover | None]
 
-_EMPTY_BASES = {Foreign(name) for name in ("builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol")}
-_ENUMS = {Foreign(name) for name in ("enum.Enum", "enum.IntEnum", "enum.StrEnum")}
 _MODULE_ATTRIBUTES = ("__name__", "__file__", "__path__", "__doc__", "__dict__", "__spec__", "__package__")
 
 
@@ -55,8 +53,16 @@ class Project:
 
 
 class World:
-    def __init__(self, release: str, core: Modules, project: Project, covers: dict[str, Cover] | None = None) -> None:
+    def __init__(
+        self,
+        release: str,
+        core: Modules,
+        project: Project,
+        covers: dict[str, Cover] | None = None,
+        member_names: Container[str] = (),
+    ) -> None:
         self.release = release
+        self.member_names = member_names  # of any class in any release
         self.covers = covers or {}
         self._core = core
         self._project = project
@@ -129,7 +135,7 @@ class World:
             case Super(cls):
                 return Instance(cls, skip=1, exact=True)
             case Lineage(cls):
-                return Known(self._linearize(cls))
+                return Known(classes.linearize(self, cls))
             case Succeeds():
                 return checks.succeeds(self, term)
         return None
@@ -159,7 +165,7 @@ class World:
         if isinstance(owner, Module):
             return self._module_attribute(owner, name)
         if isinstance(owner, (Class, Instance)):
-            return self._member(owner, name)
+            return probes.fields(self, owner) if name == "__dataclass_fields__" else classes.member(self, owner, name)
         if isinstance(owner, Foreign):
             dotted = f"{owner.name}.{name}"
             return self.module(dotted) if owner.name == "megatron" else Foreign(dotted)
@@ -178,121 +184,49 @@ class World:
             and (term.base.module, term.name) == (module.name, name)
         )
         if name in module.names and not own_submodule:
-            return self._settled(term)
+            return self.settled(term)
         if isinstance(submodule := self.module(f"{module.name}.{name}"), Module):
             return submodule
         for star in reversed(module.stars):
-            if star != module.name and (value := self._settled(Attr(Import(star), name))):
+            if star != module.name and (value := self.settled(Attr(Import(star), name))):
                 return value
         if not in_core(module.name) or module.open or name in _MODULE_ATTRIBUTES:
             return None
         missing = Problem("attribute", f"{module.name}.{name}", f"{module.name} has no {name}", "AttributeError")
-        return self._supplied(f"{module.name}:{name}") or missing
+        return self.supplied(f"{module.name}:{name}") or missing
 
-    def _settled(self, term: Term | None) -> Value:
+    def settled(self, term: Term | None) -> Value:
         """A definition's own failure is reported where it stands, not at each place that names it."""
         value = self.value(term)
         return None if isinstance(value, Problem) else value
 
-    def _supplied(self, *locations: str) -> Value:
+    def supplied(self, *locations: str) -> Value:
         cover = self.cover(*locations)
         if cover and cover.source and in_core(cover.source):
             return self.value(term_at(cover.source)) or cover
         return cover
 
-    def lineage(self, cls: Class) -> Sequence[Value]:
-        known = self.value(cls.lineage)
-        return known.value if isinstance(known, Known) else [cls, None]
-
-    def _linearize(self, cls: Class) -> list[Value]:
-        order: list[Value] = [cls]
-        for base in map(self.likely, cls.bases):
-            if isinstance(base, Class):
-                order += self.lineage(base)
-            elif not isinstance(base, Foreign):
-                order.append(None)
-            elif base not in _EMPTY_BASES:
-                order.append(base)
-        # A shared base comes after everything that derives from it.
-        return list(dict.fromkeys(reversed(order)))[::-1]
-
-    def _member(self, owner: Class | Instance, name: str) -> Value:
-        cls, is_instance = (owner.cls, True) if isinstance(owner, Instance) else (owner, False)
-        if name == "__class__" and is_instance:
-            return cls
-        lineage = self.lineage(cls)[owner.skip if isinstance(owner, Instance) else 0 :]
-        classes = [base for base in lineage if isinstance(base, Class)]
-        if name == "__dataclass_fields__":
-            return probes.fields(self, cls)
-        for index, base in enumerate(lineage):
-            if not isinstance(base, Class):
-                continue
-            hidden = not all(isinstance(earlier, Class) for earlier in lineage[:index])  # by a base that we cannot read
-            if name == "__init__" and name not in base.members and base.fields is not None:
-                return None if hidden else self._generated_init(lineage[index:], is_instance)
-            if is_instance and name in base.attributes:
-                value = None if hidden else self._settled(base.attributes[name])
-                return Instance(value.cls) if isinstance(value, Instance) else value
-            if name in base.members:
-                return None if hidden else self._bind(self._settled(base.members[name]), owner)
-        core = [base for base in classes if in_core(base.location)]
-        if not core or name.startswith("__") or None in lineage or any("__getattr__" in b.members for b in classes):
-            return None
-        short = core[0].location.partition(":")[2]
-        is_enum = not is_instance and not name.startswith("_") and any(base in _ENUMS for base in lineage)
-        missing = Problem("attribute", f"{short}.{name}", f"{short} has no {name}", "AttributeError", certain=is_enum)
-        return self._supplied(*(f"{base.location}.{name}" for base in core)) or missing
-
-    def _bind(self, value: Value, owner: Class | Instance) -> Value:
-        to_instance = isinstance(owner, Instance)
-        if not isinstance(value, Function):
-            return value
-        if value.binding == "property":
-            return self._settled(value.returns) if to_instance else None
-        if value.binding == "class" or (to_instance and value.binding == "plain"):
-            parameters = value.parameters if value.parameters[:1] == ("*args",) else value.parameters[1:]
-            exact = isinstance(owner, Class) or owner.exact
-            return Callee(value.location.partition(":")[2], parameters, (value.location,), value, exact)
-        return value
-
-    @staticmethod
-    def _generated_init(lineage: Sequence[Value], bound: bool) -> Callee | None:
-        dataclasses = [base for base in lineage if isinstance(base, Class) and base.fields is not None]
-        if not all(isinstance(base, Class) for base in lineage):
-            return None
-        fields: dict[str, str] = {} if bound else {"self": "self"}
-        for base in reversed(dataclasses):
-            for parameter in base.fields or ():
-                name = parameter.rstrip("=")
-                fields[name] = max(parameter, fields.get(name, ""))  # an inherited default stays
-        locations = tuple(f"{base.location}.__init__" for base in dataclasses)
-        return Callee(locations[0].partition(":")[2], tuple(fields.values()), locations)
-
     def callee(self, value: Value) -> Callee | None:
         """What a call of `value` runs."""
         if isinstance(value, Class):
-            value = self.attribute(self._construct(value), "__init__")
+            value = self.attribute(classes.construct(self, value), "__init__")
         elif isinstance(value, Instance):
-            value = self._member(value, "__call__") or self._member(value, "forward")
+            value = self.attribute(value, "__call__") or self.attribute(value, "forward")
         if isinstance(value, Function):
             return Callee(value.location.partition(":")[2], value.parameters, (value.location,), value)
         return value if isinstance(value, Callee) else None
 
-    def _construct(self, cls: Class) -> Instance | None:
-        is_factory = any(isinstance(base, Class) and "__new__" in base.members for base in self.lineage(cls))
-        return None if is_factory else Instance(cls, exact=True)
-
     def _call(self, call: Call) -> Value:
         function = self.likely(call.function)
         if isinstance(function, Class):
-            return self._construct(function)
+            return classes.construct(self, function)
         arguments = [self.value(argument) for argument in call.arguments]
         if isinstance(function, Foreign) and function.name in probes.PROBES:
             return probes.PROBES[function.name](self, arguments) if arguments and not call.unpacks else None
         if isinstance(function, (Foreign, Known)):
             return facts.call(function, arguments)
         callee = self.callee(function) if isinstance(function, (Function, Callee)) else None
-        result = self._settled(callee.function.returns) if callee and callee.function else None
+        result = self.settled(callee.function.returns) if callee and callee.function else None
         if isinstance(result, Known) and not result.varies:
             result = None  # a subclass or a decorator may return something else
         return result or (UNDECIDED if function is UNDECIDED or probes.looks_like_one(arguments) else None)

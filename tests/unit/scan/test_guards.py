@@ -87,6 +87,13 @@ def test_a_handler_guards_only_what_it_would_catch(verdicts, use, handler, statu
     assert verdicts(f"{PRELUDE}try:\n    {use}\n{handler}", "0.12") == [(8, status)]
 
 
+@pytest.mark.parametrize(("name", "status"), [("a_frameworks_own_flag", "uncovered"), ("use_kitchen", "guarded")])
+@pytest.mark.parametrize("test", ["hasattr(config, {!r})", "getattr(config, {!r}, False)"])
+def test_an_instance_may_have_more_than_its_class_declares(verdicts, test, name, status):
+    source = f"{PRELUDE}def f(config: TransformerConfig):\n    if {test.format(name)}:\n        {NEW}"
+    assert verdicts(source, "0.12") == [(9, status)]
+
+
 def test_suppress_is_a_guard(verdicts):
     assert verdicts(f"{PRELUDE}with contextlib.suppress(TypeError):\n    {NEW}", "0.12") == [(8, "guarded")]
 

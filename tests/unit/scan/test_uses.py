@@ -70,6 +70,8 @@ HARMLESS = [
     GPT + "class M(GPTModel):\n def __init__(self, vp_stage): ...\nM(vp_stage=0)",
     GPT + "from elsewhere import Mixin\nclass M(Mixin, GPTModel): pass\nM(vp_stage=0)",
     GPT + "def f(m: GPTModel):\n m(1, 2, 3, keyword_of_a_subclass=None)",
+    "from megatron.core.distributed import DistributedDataParallel as D\ndef f(m: D):\n m.train(), m.load_state_dict",
+    "from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner as P\nP().create_global_plan",
     "a = b = None\nclass A:\n def f(self):\n  self.x = self.x.y\n  return self.f().f()",
 ]
 
