@@ -58,5 +58,5 @@ PATCH = Patch(
         wrap(_SAVE, only_strategy("nvrx"), needed=lacks_parameter("async_strategy"), when=on(">=0.20")),
     ],
     covers=[f"{_QUEUE}(persistent)"],
-    refuses=[f"{_SAVE}(async_strategy)"],
+    refuses=[f"{_SAVE}(async_strategy)", f"megatron.core.{_UTILS}:AsyncRequest"],
 )

@@ -29,6 +29,9 @@ PATCH = Patch(
     symptom="TypeError: get_batch_on_this_cp_rank() missing 1 required positional argument: 'is_hybrid_cp'",
     when=on(">=0.11"),
     actions=[wrap(_TARGET, accept_every_form, needed=has_parameter("batch"))],
-    covers=[f"{_TARGET}(cp_group)"],
-    refuses=[f"{_TARGET}({name})" for name in ("is_hybrid_cp", "dynamic_cp", "use_contiguous_cp")],
+    covers=[f"{_TARGET}({name})" for name in ("cp_group", "hybrid_cp_group_func", "dynamic_cp_group_func")],
+    refuses=[
+        f"{_TARGET}({name})"
+        for name in ("is_hybrid_cp", "dynamic_cp", "use_per_sequence_balancing", "use_contiguous_cp")
+    ],
 )

@@ -64,4 +64,5 @@ PATCH = Patch(
         alias(f"{_DISTRIBUTED}.fsdp:{_NAME}", f"{_ADAPTER}:{_NAME}", when=on(">=0.21")),
     ],
     covers=[f"{_DISTRIBUTED}.fsdp:{_NAME}"],
+    refuses=[f"{_DISTRIBUTED}:{_NAME}"],
 )

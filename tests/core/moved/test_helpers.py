@@ -31,7 +31,8 @@ def group_helpers():
     assert (is_pp_first_stage(both), is_pp_last_stage(both)) == (rank == 0, rank == 1)
     routes = torch.tensor([[[1, 1, 0], [0, 0, 0]], [[0, 1, 1], [1, 1, 0]]][rank], dtype=torch.bool)
     counts, local, total = count_tokens(routes, both, topk=2, with_padding_mask=True)
-    assert (counts.tolist(), local, total) == ([2, 3, 1], rank + 1, 3)
+    assert (counts.tolist(), total) == ([2, 3, 1], 3)
+    assert local == (3 if matches(">=0.16,<0.20") else rank + 1)  # those releases reduce the local count in place
     assert count_tokens(routes, both)[1:] == (2, 4)
 
 
