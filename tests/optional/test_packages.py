@@ -39,7 +39,7 @@ def train_without_triton():
     assert importlib.util.find_spec("triton") is None
     assert not any(vars(m).get("HAVE_TRITON") for name, m in list(sys.modules.items()) if name.startswith("megatron."))
     kernel = next(value for name, value in vars(paged_stash).items() if name.endswith("copy_kernel"))
-    with pytest.raises(UnsupportedError, match=r"paged stashing.*needs triton"):
+    with pytest.raises(UnsupportedError, match=r"copy_kernel.*needs triton"):
         kernel[(1,)]
     models.initialize()
     ddp, optimizer = training.wrap(models.gpt(models.config(num_moe_experts=2, moe_router_topk=2)))

@@ -1,7 +1,9 @@
 """From 0.18, `import megatron.core` fails without triton, for the sake of the two kernels of MoE paged stashing.
 
-Where triton is not installed, that one module is given a placeholder that can define kernels and refuses to launch
-them. `import triton` still fails everywhere else, so torch and the rest of Megatron keep to their fallbacks.
+On 0.21, building any layer also imports the convolution kernels of the state-space models.
+
+Where triton is not installed, those modules are given a placeholder that can define kernels and refuses to launch them.
+`import triton` still fails everywhere else, so torch and the rest of Megatron keep to their fallbacks.
 
 It can go when Megatron guards the import.
 """
@@ -25,10 +27,19 @@ class Kernel:
         self.name = function.__name__
 
     def __getitem__(self, grid: Any) -> NoReturn:
-        refuse(f"MoE paged stashing ({self.name})", why="it needs triton, which is not installed")
+        refuse(f"The kernel {self.name}", why="it needs triton, which is not installed")
 
 
-_PLACEHOLDER = SimpleNamespace(jit=Kernel, language=SimpleNamespace(constexpr=object))
+def _config(kwargs: dict[str, int], num_warps: int = 4, num_stages: int = 3) -> SimpleNamespace:
+    return SimpleNamespace(kwargs=kwargs, num_warps=num_warps, num_stages=num_stages)
+
+
+_PLACEHOLDER = SimpleNamespace(
+    jit=Kernel,
+    autotune=lambda *args, **kwargs: lambda kernel: kernel,
+    Config=_config,
+    language=SimpleNamespace(constexpr=object),
+)
 
 
 @contextmanager
@@ -61,5 +72,6 @@ PATCH = Patch(
     actions=[
         _action("megatron.core.transformer.moe.paged_stash", "<0.19"),
         _action("megatron.core.transformer.moe.ops.paged_stash", ">=0.19"),
+        _action("megatron.core.ssm.ops.common.causal_conv1d_varlen", ">=0.21"),
     ],
 )
