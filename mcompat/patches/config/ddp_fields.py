@@ -21,7 +21,7 @@ PATCH = Patch(
     actions=[accept(CONFIG, DDP, *CACHE, readable=READABLE)],
     covers=[
         *keywords({CONFIG: DDP}, inert=True),
-        *(f"{CONFIG}.{name}" for name in (*READABLE, *(field.name for field in CACHE))),
+        *(f"{CONFIG}.{name}" for name in READABLE),
     ],
     refuses=keywords({CONFIG: DDP}, inert=False),
 )

@@ -17,6 +17,6 @@ PATCH = Patch(
     symptom="TypeError: OptimizerConfig.__init__() got an unexpected keyword argument 'muon_nesterov'",
     when={"megatron-core": ">=0.11"},
     actions=[accept(CONFIG, OPTIMIZER, *renamed("muon_use_nesterov", "muon_nesterov", False))],
-    covers=[*keywords({CONFIG: OPTIMIZER}, inert=True), f"{CONFIG}.muon_use_nesterov", f"{CONFIG}.muon_nesterov"],
+    covers=keywords({CONFIG: OPTIMIZER}, inert=True),
     refuses=keywords({CONFIG: OPTIMIZER}, inert=False),
 )

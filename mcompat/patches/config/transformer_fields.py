@@ -66,7 +66,7 @@ PATCH = Patch(
     covers=[
         *keywords(TABLES, inert=True),
         *(f"{CONFIG}({field.name})" for field in HONOURED),
-        *(f"{CONFIG}.{name}" for name in (*READABLE, "moe_router_padding_for_quantization")),
+        *(f"{CONFIG}.{name}" for name in READABLE),
     ],
     refuses=keywords(TABLES, inert=False),
 )
