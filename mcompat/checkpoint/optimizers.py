@@ -28,6 +28,8 @@ PLAIN = "plain"
 MIXED_PRECISION = "plain, mixed precision"
 MAIN_GROUPS = "fp32_from_fp16_params"
 
+GROUP_IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")  # all that 0.18 tells groups apart by
+
 _START = r"(?P<scope>.*?)(?P<chain>chained_\d+\.)?optimizer\."
 OPTIMIZER_KEY = re.compile(_START + r"(?P<rest>(state|distributed)\..*)")
 PARAMETER_STATE = re.compile(_START + r"state\.(?P<state>\w+)\.(?P<parameter>.*)")

@@ -32,7 +32,8 @@ class Checkpoint:
         index, self.index_names = pickles.loads(self._file(INDEX).read(), self.folder / INDEX)
         self.index = index
         if not isinstance(index, pickles.Symbol) or not isinstance(index.state, dict):
-            raise UsageError(f"{self.folder / INDEX} is not the index of a distributed checkpoint")
+            found = index.name if isinstance(index, pickles.Symbol) else type(index).__name__
+            raise UsageError(f"{self.folder / INDEX} is not the index of a distributed checkpoint, but a {found}")
         self.keys = self._from_index(lambda state: state["state_dict_metadata"].keys())
 
     def _file(self, name: str) -> Extent:

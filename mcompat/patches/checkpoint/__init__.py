@@ -7,7 +7,6 @@ FILES: tuple[str, ...] = (
     "embedded_common",
     "adam_step",
     "bucket_padding",
-    "group_identity",
     "content_metadata",
     "optimizer_format",  # after content_metadata, whose keywords it uses
     "resume",

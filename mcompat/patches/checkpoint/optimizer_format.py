@@ -34,10 +34,12 @@ def record_written_format(original: Function) -> Function:
     def save(*args: Any, **kwargs: Any) -> Any:
         from mcompat.runtime.checkpoint import formats
 
+        # Patches beneath this one accept keywords that the signature does not show.
+        others = {name: kwargs.pop(name) for name in kwargs.keys() - signature.parameters.keys()}
         call = signature.bind(*args, **kwargs)
         if call.arguments.get("content_metadata"):
             call.arguments["content_metadata"] = formats.as_written(call.arguments["content_metadata"])
-        return original(*call.args, **call.kwargs)
+        return original(*call.args, **call.kwargs, **others)
 
     return save
 

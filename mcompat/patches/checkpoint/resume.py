@@ -19,24 +19,21 @@ from typing import Any
 
 from mcompat.engine import Function, Patch, always, has_parameter, signature_of, wrap
 
+_DEFAULT_STRICTNESS = "assume_ok_unexpected"
+
 
 def load_any_layout(original: Function) -> Function:
-    signature = signature_of(original)
+    later_parameters = list(signature_of(original).parameters)[2:]
 
-    def load(*args: Any, **kwargs: Any) -> Any:
+    def load(sharded_state_dict: Any, checkpoint_dir: Any, *args: Any, **kwargs: Any) -> Any:
         from mcompat.runtime.checkpoint.load import load
 
-        call = signature.bind(*args, **kwargs)
-        if not {"sharded_state_dict", "checkpoint_dir"} <= call.arguments.keys():
-            return original(*args, **kwargs)
-
         def megatron_load(request: Any) -> Any:
-            call.arguments["sharded_state_dict"] = request
-            return original(*call.args, **call.kwargs)
+            return original(request, checkpoint_dir, *args, **kwargs)
 
-        strict = call.arguments.get("strict", "assume_ok_unexpected")
-        is_strict = getattr(strict, "value", strict) == "assume_ok_unexpected"
-        return load(call.arguments["sharded_state_dict"], call.arguments["checkpoint_dir"], megatron_load, is_strict)
+        strict = dict(zip(later_parameters, args, strict=False), **kwargs).get("strict", _DEFAULT_STRICTNESS)
+        is_strict = getattr(strict, "value", strict) == _DEFAULT_STRICTNESS
+        return load(sharded_state_dict, checkpoint_dir, megatron_load, is_strict)
 
     return load
 

@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from mcompat.checkpoint.optimizers import GROUP_IDENTITY
 from mcompat.errors import UnsupportedError
 
 Group = dict[str, Any]
 
-_CLASSIC = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")  # a group's identity up to 0.18
 _SCHEDULE = ("max_lr", "min_lr", "start_wd", "end_wd", "optimizer")
 # These say which parameters a group holds. The releases spell them differently, so the running group's stay.
-_SPELLING = (*_CLASSIC, "is_dsa_indexer", "default_config", "params")
+_SPELLING = (*GROUP_IDENTITY, "is_dsa_indexer", "default_config", "params")
 
 
 def _values(group: Group, keys: Sequence[str]) -> list[Any]:
@@ -21,13 +21,12 @@ def _values(group: Group, keys: Sequence[str]) -> list[Any]:
 
 
 def _rates(group: Group) -> list[float]:
-    """From 0.16, which marks its groups with `default_config`, the scheduler no longer applies `lr_mult`."""
-    factor = 1.0 if "default_config" in group else group.get("lr_mult", 1.0)
-    return [(group.get(key) or 0.0) * factor for key in ("max_lr", "min_lr")]
+    """Up to 0.15 a group has a factor or a flag where, from 0.16, it states its own rate."""
+    return [(group.get(key) or 0.0) * group.get("lr_mult", 1.0) for key in ("max_lr", "min_lr")]
 
 
 def _identical(live: Group, saved: Group) -> bool:
-    return _values(live, _CLASSIC + _SCHEDULE) == _values(saved, _CLASSIC + _SCHEDULE)
+    return _values(live, GROUP_IDENTITY + _SCHEDULE) == _values(saved, GROUP_IDENTITY + _SCHEDULE)
 
 
 def _same_schedule(live: Group, saved: Group) -> bool:
@@ -38,13 +37,11 @@ def _same_schedule(live: Group, saved: Group) -> bool:
 def _same_role(live: Group, saved: Group) -> bool:
     """Holds when the learning rate was changed for the resumed run."""
     keys = ("wd_mult", "lr_mult", "is_decoupled_lr", "optimizer")
-    if ("default_config" in live) != ("default_config" in saved):
-        return _values(live, keys) == _values(saved, keys) and live.get("lr_mult") == 1 and _is_default(live, saved)
-    return _values(live, (*keys, "default_config")) == _values(saved, (*keys, "default_config"))
+    return _values(live, keys) == _values(saved, keys) and _has_own_rate(live) == _has_own_rate(saved)
 
 
-def _is_default(*groups: Group) -> bool:
-    return all(group.get("default_config", True) for group in groups)
+def _has_own_rate(group: Group) -> bool:
+    return not group.get("default_config", True) or group.get("lr_mult", 1.0) != 1 or bool(group.get("is_decoupled_lr"))
 
 
 def _counterpart(position: int, live: Sequence[Group], saved: Sequence[Group]) -> Group | None:
@@ -62,7 +59,7 @@ def _counterpart(position: int, live: Sequence[Group], saved: Sequence[Group]) -
 
 
 def _label(group: Group) -> str:
-    return "(" + ", ".join(f"{key}={group[key]!r}" for key in _CLASSIC + _SCHEDULE if key in group) + ")"
+    return "(" + ", ".join(f"{key}={group[key]!r}" for key in GROUP_IDENTITY + _SCHEDULE if key in group) + ")"
 
 
 def is_torch_adam(group: Group) -> bool:

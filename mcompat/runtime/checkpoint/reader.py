@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import io
 import math
+import pickle
 from typing import Any
 
 import torch
@@ -25,8 +26,11 @@ def _read_block(block: Block, dtype: torch.dtype, box: list[slice]) -> torch.Ten
     for chunk in block.chunks:
         start, stop = stop, stop + math.prod(chunk.shape)
         if start <= last and first < stop:
-            saved = torch.load(io.BytesIO(chunk.extent.read()), map_location="cpu", weights_only=True)
-            elements[start:stop] = saved.reshape(-1)
+            try:
+                saved = torch.load(io.BytesIO(chunk.extent.read()), map_location="cpu", weights_only=True)
+                elements[start:stop] = saved.reshape(stop - start)
+            except (RuntimeError, pickle.UnpicklingError) as error:
+                raise UsageError(f"{chunk.extent} is damaged: {error}") from error
     return elements.view(block.shape)[tuple(box)]
 
 
