@@ -68,6 +68,7 @@ class Run:
         dtype = torch.bfloat16 if job.bf16 else torch.float32
         precision = {"bf16": job.bf16, "params_dtype": dtype}
         fields = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu, "pipeline_dtype": dtype}
+        fields["ffn_hidden_size"] = 60  # so that buckets end in padding
         if job.moe:
             fields.update(num_moe_experts=2, moe_token_dispatcher_type="alltoall", **LAYOUTS[job.layout])
         self.job = job
@@ -108,9 +109,10 @@ class Run:
     def save(self, folder, **common):
         from megatron.core import dist_checkpointing
 
+        options = {"content_metadata": dict(self.job.metadata)} if self.job.metadata else {}
         Path(folder).mkdir(parents=True, exist_ok=True)
         with forking():
-            dist_checkpointing.save({**self.request(), "iteration": self.job.steps, **common}, str(folder))
+            dist_checkpointing.save({**self.request(), "iteration": self.job.steps, **common}, str(folder), **options)
 
     def load(self, folder, **options):
         from megatron.core import dist_checkpointing
@@ -136,16 +138,18 @@ class Run:
                     yield owner, slice(start, start + main.numel()), group, {"main": main, **inner.state.get(main, {})}
 
     def snapshot(self):
-        """The step counts, and the main weights and moments as whole tensors, whatever the layout."""
+        """The step counts, and each parameter's settings, weights and moments, whole whatever the layout."""
         from megatron.core.dist_checkpointing.dict_utils import nested_values
 
         shardings = {
             id(entry.data): entry for entry in nested_values(self.model.sharded_state_dict()) if hasattr(entry, "key")
         }
-        steps, parts = set(), []
+        steps, groups, parts = set(), set(), []
         for owner, span, group, state in self._held():
+            state["weights"] = owner.detach().view(-1)[span]
             steps.add(int(state.get("step", group.get("step") or 0)))
-            for name in ("main", "exp_avg", "exp_avg_sq"):
+            groups.add((shardings[id(owner)].key, *map(group.get, ("wd_mult", "max_lr", "lr", "weight_decay"))))
+            for name in ("main", "weights", "exp_avg", "exp_avg_sq"):
                 local = torch.full(owner.shape, torch.nan)
                 local.view(-1)[span] = state[name].detach().view(-1) if name in state else 0
                 entry = shardings[id(owner)]
@@ -154,14 +158,15 @@ class Run:
                     values = (local if shard is entry else shard.data)[(None,) * shard.prepend_axis_num]
                     parts.append((f"{name} of {shard.key}", shard.global_shape, shard.global_offset, values.numpy()))
         everyone = [None] * torch.distributed.get_world_size()
-        torch.distributed.all_gather_object(everyone, (steps, parts))
+        torch.distributed.all_gather_object(everyone, (steps, groups, parts))
         tensors = {}
-        for key, shape, offset, values in (part for _, parts in everyone for part in parts):
+        for key, shape, offset, values in (part for *_, parts in everyone for part in parts):
             values = torch.from_numpy(values)
             whole = tensors.setdefault(key, torch.full(shape, torch.nan))
             box = whole[tuple(slice(start, start + size) for start, size in zip(offset, values.shape, strict=True))]
             box.copy_(torch.where(values.isnan(), box, values))
-        return {"steps": sorted(set().union(*(steps for steps, _ in everyone))), "tensors": tensors}
+        steps, groups = (sorted({item for held in everyone for item in held[index]}) for index in (0, 1))
+        return {"steps": steps, "groups": groups, "tensors": tensors}
 
     def finish(self):
         """The record of a run from the checkpoint's moment on."""
@@ -174,13 +179,13 @@ def with_its_adam(job):
     return fused_adam.in_place_of_apex() if job.fused else contextlib.nullcontext()
 
 
-def uninterrupted(job, folder=None):
+def uninterrupted(job, folder=None, **common):
     """Train, save into `folder` if there is one, and train on."""
     with with_its_adam(job):
         run = Run(job)
         run.train(0, job.steps)
         if folder:
-            run.save(folder)
+            run.save(folder, **common)
         return run.finish()
 
 
@@ -191,13 +196,33 @@ def resumed(job, folder, **options):
         return run.finish()
 
 
+def loaded_by_stock(job, folder):
+    """The state that Megatron as published gets from a checkpoint, asked for in the format that this records."""
+    import numpy
+    from megatron.core import dist_checkpointing
+
+    if not hasattr(numpy, "product"):
+        numpy.product = numpy.prod  # as in numpy 1, which the releases before 0.16 need
+    if job.distributed and hasattr(dist_checkpointing, "load_content_metadata"):
+        recorded = dist_checkpointing.load_content_metadata(str(folder)) or {}
+        job = dataclasses.replace(job, metadata=(*job.metadata, *recorded.items()))
+    with with_its_adam(job):
+        run = Run(job, scale=0.5)
+        run.load(folder)
+        return run.snapshot()
+
+
+def assert_same_state(actual, expected, tolerance=0.0):
+    assert actual["steps"] == expected["steps"]
+    assert actual["groups"] == expected["groups"]
+    assert actual["tensors"].keys() == expected["tensors"].keys()
+    for key, tensor in expected["tensors"].items():
+        error = (actual["tensors"][key] - tensor).norm()
+        assert error <= tolerance * tensor.norm(), f"{key} is off by {error / tensor.norm():.2g}"
+
+
 def assert_same_run(actual, expected, tolerance=0.0):
     """What was loaded must be what was saved, bit for bit. `tolerance` applies to the steps after that."""
-    for moment, limit in (("before", 0.0), ("after", tolerance)):
-        got, wanted = actual[moment], expected[moment]
-        assert got["steps"] == wanted["steps"], f"step counts {moment} training on"
-        assert got["tensors"].keys() == wanted["tensors"].keys()
-        for key, tensor in wanted["tensors"].items():
-            error = (got["tensors"][key] - tensor).norm()
-            assert error <= limit * tensor.norm(), f"{key}, {moment} training on: off by {error / tensor.norm():.2g}"
+    assert_same_state(actual["before"], expected["before"])
+    assert_same_state(actual["after"], expected["after"], tolerance)
     torch.testing.assert_close(actual["losses"], expected["losses"], rtol=tolerance, atol=0)

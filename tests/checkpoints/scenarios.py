@@ -44,6 +44,8 @@ OTHERS = {
     "plain-decoupled-rate": _scenario(replace(PLAIN, decoupled_lr=3e-3)),
     "distributed-decoupled-rate": _scenario(Job(decoupled_lr=3e-3)),
     "fused": _scenario(Job(fused=True, bf16=True)),
+    "fused-data-to-tensor-parallel": _scenario(Job(fused=True, layout="dp2", buckets=True), layout="tp2"),
+    "fused-buckets": _scenario(Job(fused=True, bf16=True, format="dp_reshardable")),
     "fused-unstepped": _scenario(Job(fused=True, steps=0)),
     "fused-to-torch": _scenario(replace(PLAIN, fused=True), fused=False),
     "torch-to-fused": _scenario(Job(), fused=True, is_loading=False),

@@ -1,0 +1,97 @@
+"""Each fault of the optimizers' own methods, without its patch and with it."""
+
+import logging
+
+import pytest
+import torch
+
+from mcompat.versions import matches
+from tests.checkpoints import job
+from tests.checkpoints.job import Job
+from tests.support.processes import patched, stock
+
+# As published, the distributed optimizer of 0.12 cannot step without TransformerEngine.
+steps_unpatched = pytest.mark.core("!=0.12.*")
+
+
+def ask_before_the_first_step():
+    request = job.Run(Job()).request(is_loading=True)["optimizer"]
+    return {group["step"] for group in request["optimizer"]["param_groups"]}
+
+
+def test_an_optimizer_that_has_not_stepped_can_ask_for_its_state():
+    assert patched(ask_before_the_first_step) == {0}
+    with pytest.raises(AssertionError):
+        stock(ask_before_the_first_step)
+
+
+def step_count_after_reloading():
+    run = job.Run(Job())
+    run.train(0, 1)
+    run.optimizer.load_state_dict(run.optimizer.state_dict())
+    run.train(1, 1)
+    return run.snapshot()["steps"]
+
+
+@steps_unpatched
+def test_each_parameter_counts_its_own_steps_after_loading():
+    assert patched(step_count_after_reloading) == [2]
+    assert stock(step_count_after_reloading)[0] > 10
+
+
+def step_count_after_a_stale_entry():
+    run = job.Run(Job(bf16=True))
+    run.train(0, 2)
+    (optimizer,) = getattr(run.optimizer, "chained_optimizers", [run.optimizer])
+    parameter = next(run.model.parameters())
+    tensors = {**optimizer._get_main_param_and_optimizer_states(parameter), "step": torch.tensor(0.0)}
+    with torch.no_grad():
+        optimizer._set_main_param_and_optimizer_states(parameter, tensors)
+    return run.snapshot()["steps"]
+
+
+@pytest.mark.core(">=0.16,<0.21")
+def test_a_stale_step_entry_does_not_replace_the_restored_count():
+    assert patched(step_count_after_a_stale_entry) == [2]
+    assert stock(step_count_after_a_stale_entry) == [0, 2]
+
+
+def default_format():
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("mcompat").addHandler(handler)
+    run = job.Run(Job())
+    run.train(0, 1)
+    return [run.request()["optimizer"]["param_state_sharding_type"] for _ in range(2)][-1], messages
+
+
+def test_the_default_format_is_replaced_only_where_it_cannot_be_written():
+    if matches("<0.16"):
+        assert patched(default_format) == ("fully_sharded_model_space", [])
+        return
+    used, (message,) = patched(default_format)
+    assert used == "fully_reshardable"
+    assert "fully_sharded_model_space" in message
+    assert "fully_reshardable" in message
+    with pytest.raises(RuntimeError, match="flattened_range"):
+        stock(default_format)
+
+
+def main_weights_that_differ_from_their_parameter():
+    run = job.Run(Job(buckets=True, metadata=(("distrib_optim_sharding_type", "fully_reshardable"),)))
+    run.train(0, 1)
+    request = run.request()
+    weights = {(entry.key, id(entry.data)): entry for entry in request["model"].values() if hasattr(entry, "key")}
+    mains = [state["param"] for state in request["optimizer"]["param_state"].values()]
+    return [
+        main.key
+        for main in mains
+        if not any(main.key.endswith(key) and torch.equal(main.data, entry.data) for (key, _), entry in weights.items())
+    ]
+
+
+@pytest.mark.core(">=0.15")
+def test_fully_reshardable_state_is_cut_at_the_right_places_with_several_buckets():
+    assert patched(main_weights_that_differ_from_their_parameter) == []
+    assert bool(stock(main_weights_that_differ_from_their_parameter)) == matches("<0.20")

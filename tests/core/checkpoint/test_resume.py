@@ -1,0 +1,83 @@
+"""Save and resume on the installed release. tests/checkpoints does the same across releases."""
+
+from dataclasses import replace
+
+import pytest
+
+from mcompat.errors import UnsupportedError
+from mcompat.versions import matches
+from tests.checkpoints import job, published
+from tests.checkpoints.job import Job
+from tests.checkpoints.scenarios import SCENARIOS
+from tests.support.processes import patched, stock
+
+QUICK = ("plain", "distributed-bf16-moe-critic", "distributed-unstepped", "plain-without-is-loading", "buckets-to-one")
+
+
+def save(saved, folder):
+    return patched(job.uninterrupted, saved, folder, ranks=saved.ranks)[0]
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in SCENARIOS]
+)
+def test_the_resumed_run_is_the_uninterrupted_one(name, tmp_path):
+    scenario = SCENARIOS[name]
+    expected = save(scenario.saved, tmp_path)
+    resumed = patched(job.resumed, scenario.resumed, tmp_path, ranks=scenario.resumed.ranks)[0]
+    job.assert_same_run(resumed, expected, scenario.tolerance)
+    assert resumed["after"]["steps"] == [scenario.saved.steps + job.FURTHER_STEPS]
+
+
+@pytest.mark.parametrize("name", published.FIXTURES)
+def test_a_checkpoint_written_without_mcompat_on_old_torch_and_numpy_resumes(name, tmp_path):
+    folder, expected = published.unpack(name, tmp_path)
+    here = replace(published.FIXTURES[name], layout="one", fused=False, format=None)
+    resumed = patched(job.resumed, here, folder, strict="raise_all")
+    assert published.digest(resumed["before"]) == expected["digest"]
+    assert resumed["before"]["steps"] == expected["steps"]
+    assert resumed["losses"] == pytest.approx(expected["losses"], rel=2e-3 if here.bf16 else 1e-5)
+
+
+def test_what_mcompat_writes_loads_without_it(tmp_path):
+    fused = Job(fused=True, bf16=True)
+    expected = save(fused, tmp_path)["before"]
+    from_0_16 = replace(fused, metadata=(("distrib_optim_sharding_type", "fully_reshardable"),))
+    job.assert_same_state(stock(job.loaded_by_stock, from_0_16 if matches(">=0.16") else fused, tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("0.11.0-plain", {"distributed": True}, "saved by an optimizer of the kind 'plain, mixed precision'"),
+        ("0.11.0-flattened", {"decoupled_lr": 1e-3}, "no parameter group that matches .*max_lr=0.001"),
+        ("0.15.3-buckets", {"buckets": True}, r"format dp_reshardable.*its buckets hold \[\[\d+\]\] elements"),
+    ],
+)
+def test_state_without_an_exact_counterpart_is_refused_by_name(name, changes, message, tmp_path):
+    here = replace(published.FIXTURES[name], layout="one", format=None, **changes)
+    with pytest.raises(UnsupportedError, match=message):
+        patched(job.resumed, here, published.unpack(name, tmp_path)[0])
+
+
+def resume_with_the_layers_swapped(folder):
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
+    build = TransformerBlock.__init__
+
+    def register_layers_backwards(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        layers = self.layers._modules
+        self.layers.named_modules = lambda *args, **kwargs: backwards(self.layers, layers, *args, **kwargs)
+
+    def backwards(holder, layers, memo, prefix, remove_duplicate):
+        for name in reversed(layers):
+            yield from layers[name].named_modules(memo, f"{prefix}.{name}", remove_duplicate)
+
+    TransformerBlock.__init__ = register_layers_backwards
+    job.resumed(Job(bf16=True), folder)
+
+
+def test_buckets_in_another_order_are_refused(tmp_path):
+    with pytest.raises(UnsupportedError, match=r"the main weights at the place of decoder\.layers"):
+        patched(resume_with_the_layers_swapped, published.unpack("0.15.3-buckets", tmp_path)[0])
