@@ -29,7 +29,8 @@ class Scene:
                 prefix = "" if isinstance(edit.owner, ModuleType) else f"{edit.owner.__module__}."
                 target = f"{prefix}{edit.owner.__name__}.{edit.name}"
                 published = inspect.unwrap(edit.new)
-                if type(edit.new) is FunctionType and type(published) is FunctionType:
+                # A wrapper with no closure never calls the original, and so steps aside for another tool's function.
+                if type(edit.new) is FunctionType and edit.new.__closure__ and type(published) is FunctionType:
                     self.slots[target], self.published[target] = (edit.owner, edit.name), published
                     self.ids.add(step.patch.id)
         assert self.ids
