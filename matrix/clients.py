@@ -1,0 +1,129 @@
+"""Published frameworks, installed from their wheels and not edited, on each megatron-core release."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import nox
+
+from matrix import environments, run
+from matrix.core import each_core
+from mcompat.versions.table import CORE_RELEASES
+
+# What the frameworks import, apart from torch and transformers.
+_LIGHT = [
+    *("cloudpickle", "codetiming", "datasets", "dill", "hydra-core", "importlib-metadata", "orjson", "pandas"),
+    *("pillow", "pydantic", "pyvers<0.2", "ray", "cachetools"),
+]
+_SWIFT = ["dacite", "json-repair", "modelscope", "binpacking", "addict", "aiohttp", "requests", "fastapi", "uvicorn"]
+_BESIDE = {"verl==0.4.1": ["setuptools<81"]}  # it imports pkg_resources
+# These declare torch, so they go in without their dependencies.
+_OVER_TORCH = ["accelerate==1.12.0", "mbridge==0.15.1", "peft==0.18.1", "tensordict==0.9.1", "torchdata==0.11.0"]
+
+
+def _wheels(name: str, python: str, wheels: list[str]) -> Path:
+    return environments.layer(name, python, ["--no-deps", *wheels])
+
+
+def environment(core: str, transformers: str = "4.57.6") -> Path:
+    """One core with the frameworks' dependencies, but no framework."""
+    stack = environments.stack_of(core)
+    requirements = [f"transformers=={transformers}", f"numpy=={stack.numpy}.*", *_LIGHT]
+    layers = [
+        environments.layer(f"clients-{transformers}", stack.python, requirements),
+        _wheels("clients-over-torch", stack.python, _OVER_TORCH),
+    ]
+    if transformers != "4.57.6":  # for ms-swift and verl 0.9
+        layers.append(environments.layer("swift", stack.python, _SWIFT))
+    if stack.python == "3.11":  # verl 0.5 imports triton, which torch's CPU build does not bring
+        layers.append(_wheels("triton", stack.python, ["triton==3.7.1"]))
+    return environments.row(f"clients-{core}-{transformers}", stack, [f"megatron-core=={core}"], layers)
+
+
+def _announce(session: nox.Session, folders: dict[str, str]) -> None:
+    session.env.update(MCOMPAT_TEST_CLIENTS=json.dumps(folders), HF_HUB_OFFLINE="1")
+
+
+def _run(session: nox.Session, core: str, transformers: str, wheels: list[str], *paths: str) -> None:
+    """Each wheel gets a folder of its own, so that one interpreter can fork a child for each release."""
+    python = environments.stack_of(core).python
+    folders = {
+        wheel: str(
+            environments.site_packages(_wheels(wheel.replace("==", "-"), python, [wheel, *_BESIDE.get(wheel, ())]))
+        )
+        for wheel in wheels
+    }
+    _announce(session, folders)
+    run.pytest(session, environment(core, transformers), *paths)
+
+
+def _each_core_but_ci_on(chosen: str) -> Callable[[Any], Any]:
+    cores = [nox.param(core, id=core, tags=["ci"] if core == chosen else []) for core in CORE_RELEASES]
+    return nox.parametrize("version", cores)
+
+
+@nox.session(tags=["ci"])
+@each_core
+def verl(session: nox.Session, version: str) -> None:
+    """verl 0.5.0 and 0.7.1 train an actor and a critic."""
+    _run(session, version, "4.57.6", ["verl==0.5.0", "verl==0.7.1"], "tests/clients/verl")
+
+
+@nox.session
+@each_core
+def verl_others(session: nox.Session, version: str) -> None:
+    """The same with verl 0.4.1 and 0.6.1."""
+    _run(session, version, "4.57.6", ["verl==0.4.1", "verl==0.6.1"], "tests/clients/verl")
+
+
+@nox.session
+@_each_core_but_ci_on("0.21.0")
+def verl_engine(session: nox.Session, version: str) -> None:
+    """The same with verl 0.9.1, which needs transformers 5 and a bridge."""
+    _run(session, version, "5.8.1", ["verl==0.9.1"], "tests/clients/verl")
+
+
+@nox.session
+@_each_core_but_ci_on("0.18.2")
+def swift(session: nox.Session, version: str) -> None:
+    """ms-swift's Megatron arguments, and mcore-bridge's config and patches."""
+    _run(session, version, "5.8.1", ["ms-swift==4.6.0", "mcore-bridge==1.6.5"], "tests/clients/swift")
+
+
+def _in_checkout(session: nox.Session, name: str, source: str) -> Path:
+    variable = f"{name.upper()}_CHECKOUT"
+    folder = Path(os.environ.get(variable, ""), source)
+    if variable not in os.environ or not folder.exists():
+        session.error(f"{name} has no wheel: set {variable} to a checkout of it, the folder that holds {source}")
+    return folder.resolve()
+
+
+def _run_checkout(session: nox.Session, core: str, name: str, package: str) -> None:
+    _announce(session, {f"{name}==checkout": str(_in_checkout(session, name, package).parent)})
+    run.pytest(session, environment(core), f"tests/clients/{name.lower()}")
+
+
+@nox.session
+@each_core
+def roll(session: nox.Session, version: str) -> None:
+    """ROLL's mcore_adapter, from the checkout that ROLL_CHECKOUT names."""
+    _run_checkout(session, version, "ROLL", "mcore_adapter/src/mcore_adapter")
+
+
+@nox.session
+@each_core
+def slime(session: nox.Session, version: str) -> None:
+    """slime's Megatron backend, from the checkout that SLIME_CHECKOUT names."""
+    _run_checkout(session, version, "slime", "slime")
+
+
+@nox.session
+@each_core
+def mindspeed(session: nox.Session, version: str) -> None:
+    """The tests of other patchers, with the patch manager of the checkout that MINDSPEED_CHECKOUT names."""
+    _in_checkout(session, "MindSpeed", "mindspeed/patch_utils.py")
+    run.pytest(session, environments.core(version), "tests/core/clients/test_other_patchers.py")
