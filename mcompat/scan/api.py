@@ -93,8 +93,9 @@ def _term(location: str, record: Record) -> Term | None:
             return term_at(target)
         case ["instance", cls]:
             return InstanceOf(term_at(cls))
-        case ["function", binding, parameters, returns]:
-            return Function(location, tuple(parameters.split()), binding, returns and InstanceOf(term_at(returns)))
+        case ["function", binding, parameters, returns, *real]:
+            result = returns and InstanceOf(term_at(returns))
+            return Function(location, tuple(parameters.split()), binding, result, *map(term_at, real))
         case ["class", bases, fields]:
             own_fields = None if fields is None else tuple(fields.split())
             return Class(location, tuple(base and term_at(base) for base in bases), fields=own_fields)

@@ -91,10 +91,15 @@ def _bind(world: World, value: Value, owner: Class | Instance) -> Value:
     if value.binding == "property":
         return world.settled(value.returns) if to_instance else None
     if value.binding == "class" or (to_instance and value.binding == "plain"):
-        parameters = value.parameters if value.parameters[:1] == ("*args",) else value.parameters[1:]
-        exact = isinstance(owner, Class) or owner.exact
-        return Callee(value.location.partition(":")[2], parameters, (value.location,), value, exact)
+        return callee(world, value, bound=True, exact=isinstance(owner, Class) or owner.exact)
     return value
+
+
+def callee(world: World, function: Function, bound: bool = False, exact: bool = True) -> Callee:
+    parameters = function.parameters[1:] if bound and function.parameters[:1] != ("*args",) else function.parameters
+    real = world.likely(function.forwards_to)
+    locations = (function.location, real.location) if isinstance(real, Function) else (function.location,)
+    return Callee(function.location.partition(":")[2], parameters, locations, function, exact)
 
 
 def _generated_init(bases: Sequence[Value], bound: bool) -> Callee | None:

@@ -16,11 +16,15 @@ from mcompat.scan.wheels import read_wheel
 from mcompat.versions.table import CORE_RELEASES
 
 
+def version(text: str) -> str:
+    return str(Version(text))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nox -s api --", description=__doc__)
     parser.add_argument("wheels", type=Path, help="a folder with a megatron-core wheel of each release")
     parser.add_argument("--check", action="store_true", help="fail if the data is out of date, and write nothing")
-    parser.add_argument("--changes", metavar="VERSION", help="show what this release changed, and write nothing")
+    parser.add_argument("--changes", metavar="VERSION", type=version, help="list its changes, and write nothing")
     args = parser.parse_args(argv)
 
     known = api.load() if api.DATA.exists() else api.Api([], {})

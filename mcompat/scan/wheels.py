@@ -110,7 +110,10 @@ class _Describer:
             records[entry] = ["same", value.location]
         elif isinstance(value, Function):
             returns = self._class_of(self._world.likely(value.returns))
-            records[entry] = ["function", value.binding, " ".join(self._parameters(value)), returns]
+            real = self._real(value)
+            records[entry] = ["function", value.binding, " ".join(real.parameters), returns]
+            if real is not value and self._location(real):
+                records[entry].append(real.location)
         else:
             bases = [self._location(self._world.likely(base)) for base in value.bases]
             records[entry] = ["class", bases, None if value.fields is None else " ".join(value.fields)]
@@ -120,12 +123,11 @@ class _Describer:
                 if name not in value.members:
                     self._add(records, module, f"{entry}#{name}", attribute)
 
-    def _parameters(self, function: Function) -> tuple[str, ...]:
+    def _real(self, function: Function) -> Function:
+        """The function that takes `function`'s arguments: itself, or the one that it hands them to."""
         real = self._world.likely(function.forwards_to)
         # Some `forward` methods take keywords of their own out before they pass the rest on.
-        if isinstance(real, Function) and not function.location.endswith(".forward"):
-            return real.parameters
-        return function.parameters
+        return real if isinstance(real, Function) and not function.location.endswith(".forward") else function
 
     def _class_of(self, value: Value) -> str | None:
         return self._location(value.cls) if isinstance(value, Instance) else None

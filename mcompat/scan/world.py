@@ -213,7 +213,7 @@ class World:
         elif isinstance(value, Instance):
             value = self.attribute(value, "__call__") or self.attribute(value, "forward")
         if isinstance(value, Function):
-            return Callee(value.location.partition(":")[2], value.parameters, (value.location,), value)
+            return classes.callee(self, value)
         return value if isinstance(value, Callee) else None
 
     def _call(self, call: Call) -> Value:
