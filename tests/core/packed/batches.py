@@ -9,6 +9,7 @@ from tests.support import models
 # A one-token and an empty sequence among them, and an empty one at each end.
 LENGTHS = (0, 7, 1, 0, 12, 5, 0)
 GROUPED = {"num_query_groups": 2, "kv_channels": 16}
+RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
 def device():
@@ -20,11 +21,11 @@ def build(kind="rope", **fields):
     from megatron.core.transformer.transformer_config import MLATransformerConfig
 
     arguments = {}
-    if kind.startswith("latent"):
-        base = models.config(**fields)
-        names = ("num_layers", "hidden_size", "num_attention_heads", "hidden_dropout", "attention_dropout", *fields)
+    if kind == "latent":
+        shared = ("num_layers", "hidden_size", "num_attention_heads", "hidden_dropout", "attention_dropout")
+        fields = {name: getattr(models.config(), name) for name in shared} | fields
         widths = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}
-        config = MLATransformerConfig(**{name: getattr(base, name) for name in names}, **widths, add_bias_linear=False)
+        config = MLATransformerConfig(**fields, **widths, add_bias_linear=False)
         spec = get_gpt_layer_local_spec(multi_latent_attention=True)
     else:
         if kind == "mrope":

@@ -1,23 +1,24 @@
 """Packed batches and context parallelism against stock Megatron running the sequences one by one on one rank."""
 
+import contextlib
 import functools
 
 import pytest
 import torch
 
+from mcompat.errors import UsageError
 from mcompat.versions import matches
 from tests.core.packed import batches
 from tests.support import models
 from tests.support.processes import patched, stock
 
-RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 MODELS = {
     "rope": {},
     "qk-norm": {"qk_layernorm": True},
     "interleaved": {"rotary_interleaved": True},
     "layer-scaling": {"apply_query_key_layer_scaling": True},
     "selective": {"recompute_granularity": "selective"},
-    "recomputed": RECOMPUTE,
+    "recomputed": batches.RECOMPUTE,
     "learned": {"kind": "learned_absolute"},
     **({"mrope": {"kind": "mrope"}} if matches(">=0.12") else {}),
     **({"yarn": {"kind": "yarn"}} if matches(">=0.15") else {}),
@@ -51,7 +52,7 @@ def on_one_rank():
         results[name, "padded"] = batches.packed(batches.build(**MODELS[name]), multiple=8)
     results["rope", "padding counted"] = batches.packed(batches.build(), multiple=4, count_padding=True)
     causal = models.batch(length=sum(batches.LENGTHS))["attention_mask"]
-    results["recomputed", "causal mask"] = batches.packed(batches.build(**RECOMPUTE), mask=causal)
+    results["recomputed", "causal mask"] = batches.packed(batches.build(**batches.RECOMPUTE), mask=causal)
     return results
 
 
@@ -144,3 +145,17 @@ def symptoms():
 
 def test_stock_refuses():
     stock(symptoms)
+
+
+def untold_rotary_class():
+    from mcompat.runtime import rotary
+
+    rotary.packed_batch = contextlib.nullcontext
+    models.initialize(context_parallel_size=2)
+    with pytest.raises(UsageError, match="its table has 16 rows"):
+        batches.packed(batches.build("mrope", context_parallel_size=2), multiple=4)
+
+
+@pytest.mark.core(">=0.12,<0.21")
+def test_a_multimodal_table_cut_for_one_rank_is_an_error_not_a_wrong_rotation():
+    patched(untold_rotary_class, ranks=2)
