@@ -4,8 +4,8 @@ Each rank keeps its own queries and gathers all keys and values, whatever `cp_co
 out as for TransformerEngine: every sequence in `2 * ranks` chunks, one from each end for each rank. Packed batches
 also need `packed-attention`.
 
-Refused by name: `window_size`, `attention_bias`, `softmax_type`, `attn_logit_softcapping`, a KV cache, and any
-layout but zigzag.
+Refused by name: `window_size`, `attention_bias`, `softmax_type`, `attn_logit_softcapping`, a KV cache, CUDA
+graph capture, and any layout but zigzag.
 
 It can go when `DotProductAttention` accepts `context_parallel_size > 1`.
 """

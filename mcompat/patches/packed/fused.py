@@ -5,7 +5,7 @@ With this patch a causal mask, or none, goes to the fused kernel, and any other 
 attention. Dropout draws different numbers.
 
 These calls stay with Megatron's own code: a window, a softmax variant, logit capping, and queries and keys of
-different lengths, as in cached decoding.
+different lengths, as in cached decoding. CUDA graph capture is refused.
 """
 
 from __future__ import annotations

@@ -2,17 +2,22 @@
 
 MLA tells its core attention the widths of its keys and values, `k_channels` and `v_channels`. Only
 TransformerEngine's takes them, so Megatron's own local MLA spec cannot be built on any release. The patch sets the
-local attention's output width and default scale from them.
+local attention's output width and default scale from them. From 0.20 the layer also passes TransformerEngine's
+`QuantizedTensor` to `isinstance` when it is None; there it becomes a class that no tensor belongs to.
 
-It can go when `DotProductAttention` takes both.
+It can go when `DotProductAttention` takes both widths.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, lacks_parameter, wrap
+from mcompat.engine import Function, Patch, lacks_parameter, replace, wrap
 from mcompat.patches.packed._shared import CORE_ATTENTION, Argument
+
+
+class NeverQuantized:
+    """Without TransformerEngine no tensor is one of its quantized tensors."""
 
 
 def accept_widths(original: Function) -> Function:
@@ -32,6 +37,14 @@ PATCH = Patch(
     id="local-latent-attention",
     symptom="TypeError: DotProductAttention.__init__() got an unexpected keyword argument 'k_channels'",
     when={"megatron-core": ">=0.11"},
-    actions=[wrap(f"{CORE_ATTENTION}.__init__", accept_widths, needed=lacks_parameter("k_channels", "v_channels"))],
+    actions=[
+        wrap(f"{CORE_ATTENTION}.__init__", accept_widths, needed=lacks_parameter("k_channels", "v_channels")),
+        replace(
+            "megatron.core.transformer.multi_latent_attention:QuantizedTensor",
+            lambda _: NeverQuantized,
+            needed=lambda value: value is None,
+            when={"megatron-core": ">=0.20"},
+        ),
+    ],
     covers=[f"{CORE_ATTENTION}(k_channels)", f"{CORE_ATTENTION}(v_channels)"],
 )

@@ -29,6 +29,11 @@ def missing_feature(module: Any, attention_bias: Any) -> str | None:
     return None
 
 
+def _refuse_capture(query: Any) -> None:
+    if query.is_cuda and torch.cuda.is_current_stream_capturing():
+        refuse("fused local attention in a CUDA graph", why="every replay would keep this batch's boundaries and mask")
+
+
 def _scale_and_dropout(module: Any) -> tuple[float, float]:
     # With `apply_query_key_layer_scaling`, Megatron divides the scale by the layer's number and multiplies later.
     dropout = module.attention_dropout
@@ -58,8 +63,7 @@ def packed(module: Any, query: Any, key: Any, value: Any, mask: Any, mask_type: 
     """Returns [tokens, heads * channels], as TransformerEngine does."""
     if feature := missing_feature(module, bias):
         refuse(f"{feature} with packed sequences", why="it needs TransformerEngine's attention")
-    if query.is_cuda and torch.cuda.is_current_stream_capturing():
-        refuse("capturing packed local attention in a CUDA graph", why="every replay would keep these boundaries")
+    _refuse_capture(query)
     mask_type = module.attn_mask_type if mask_type is None else mask_type
     causal = _IS_CAUSAL.get(mask_type.name)
     if causal is None:
@@ -84,6 +88,7 @@ def unpacked(module: Any, query: Any, key: Any, value: Any, mask: Any, bias: Any
     """Takes [sequence, batch, heads, channels] and returns [sequence, batch, heads * channels]."""
     if feature := missing_feature(module, bias):
         refuse(f"{feature} under context parallelism", why="it needs TransformerEngine's attention")
+    _refuse_capture(query)
     length, rows = query.shape[:2]
     if key.shape[0] != length:
         refuse("a KV cache or cross-attention under context parallelism", why="queries and keys differ in length")
