@@ -1,4 +1,7 @@
+import torch
+
 from tests.core.contract.examples import example
+from tests.core.packed import batches
 
 
 @example("rotary-keywords")
@@ -7,3 +10,16 @@ def rotary_keywords():
     from megatron.core.packed_seq_params import PackedSeqParams
 
     return RotaryEmbedding(4, 1.0), (8,), {"packed_seq_params": PackedSeqParams(qkv_format="thd")}
+
+
+@example("packed-attention")
+def packed_attention():
+    layer = batches.build().decoder.layers[0].self_attention
+    keywords = {"rotary_pos_emb": torch.randn(5, 1, 1, 16), "packed_seq_params": batches.params([3, 5])}
+    return layer, (torch.randn(8, 1, 16), None), keywords
+
+
+@example("fused-attention")
+def fused_attention():
+    core_attention = batches.build().decoder.layers[0].self_attention.core_attention
+    return core_attention, (torch.randn(8, 2, 4, 16), *torch.randn(2, 8, 2, 2, 16), None), {}
