@@ -12,6 +12,9 @@ from mcompat.versions.table import CORE, MBRIDGE, MEGATRON_BRIDGE
 # Their declared dependencies would move torch, numpy or each other.
 _WITHOUT_DEPENDENCIES = (CORE, MEGATRON_BRIDGE, MBRIDGE, "mcore-bridge")
 
+# On PyPI these names belong to unrelated projects, so no remedy may install them by name.
+NOT_ON_PYPI = ("apex", "mcore-adapter", "mindspeed", "slime")
+
 
 def python(*args: str) -> str:
     return shlex.join([sys.executable, *args])

@@ -54,7 +54,7 @@ _EXTENSIONS = {
 def _install(backend: str, *options: str, version: str | None = None) -> str:
     if backend == "triton":
         return commands.install(backend)
-    if backend == "apex":  # the package of that name on PyPI is a web toolkit
+    if backend == "apex":
         return "APEX_CPP_EXT=1 APEX_CUDA_EXT=1 " + commands.pip(
             "install", "--no-build-isolation", *options, _APEX_SOURCE
         )
@@ -93,9 +93,11 @@ def transformer_engine_parts(environment: Environment) -> Iterator[Finding]:
     package, own = environment.package(TRANSFORMER_ENGINE), environment.own_metadata(TRANSFORMER_ENGINE)
     if package is None or own is None or "root-is-purelib: true" not in (own.read_text("WHEEL") or "").lower():
         return
-    names = (f"{TRANSFORMER_ENGINE}-{part}" for part in ("cu12", "cu13", "torch"))
+    if environment.has("torch-npu"):  # those parts do not exist for Ascend
+        return
+    names = (f"{TRANSFORMER_ENGINE}-{part}" for part in ("cu12", "cu13", "rocm", "torch"))
     parts = {name: copies[0].version for name in names if (copies := environment.distributions(name))}
-    has_library = any("-cu" in name for name in parts)
+    has_library = any(not name.endswith("-torch") for name in parts)
     if package.kind != "wheel" or (
         has_library and f"{TRANSFORMER_ENGINE}-torch" in parts and {*parts.values()} == {own.version}
     ):

@@ -13,13 +13,13 @@ from mcompat.versions.ranges import parse
 from mcompat.versions.table import CORE, MBRIDGE, MEGATRON_BRIDGE
 
 
-def _present(environment: Environment, name: str, converter: str) -> Finding:
+def _present(environment: Environment, name: str, converter: str | None = None) -> Finding:
     found, core = environment.installed(name), parse(environment.version(CORE))
     return Finding(
         "framework",
         "note",
         name,
-        f"{environment.label(name)} converts weights with {converter}.",
+        f"{environment.label(name)} {f'converts weights with {converter}' if converter else 'is installed'}.",
         remedy="`mcompat scan` shows which of its Megatron calls break on this core, and which of those are patched.",
         command=commands.mcompat("scan", found.path, "--to", f"{core.major}.{core.minor}") if found and core else None,
     )
@@ -91,7 +91,7 @@ def slime(environment: Environment) -> Iterator[Finding]:
     start = environment.source("slime", "backends/megatron_utils/initialize.py")
     if not start:  # absent, or the unrelated package of that name
         return
-    yield _present(environment, "slime", "its own code")
+    yield _present(environment, "slime")
     yield from _needs_training(environment, "slime")
     if re.search(r"assert np\.__version__\.startswith\(.1", start) and environment.has("numpy", ">=2"):
         yield Finding(

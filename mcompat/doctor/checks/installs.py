@@ -34,8 +34,8 @@ def package_metadata(environment: Environment) -> Iterator[Finding]:
             command = commands.pip("uninstall", name)
         elif package.kind == "wheel":
             remedy = "Uninstall until no metadata is left, then install the release that you want."
-            uninstalls = [commands.pip("uninstall", name)] * len(own)
-            command = "; ".join([*uninstalls, commands.reinstall(name, package.version)])
+            again = [] if name in commands.NOT_ON_PYPI else [commands.reinstall(name, package.version)]
+            command = "; ".join([commands.pip("uninstall", name)] * len(own) + again)
         else:
             remedy = "The tree has changed since it was installed. Install it again."
             command = commands.pip("install", "--no-deps", "-e", str(origins.home(wrong[0])))

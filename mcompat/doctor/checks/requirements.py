@@ -101,9 +101,10 @@ def _judge(environment: Environment, package: str, version: str, bounds: Sequenc
         else:
             remedy = (
                 f"No {package} meets all of these. Change the release of one package that requires it, or give "
-                f"{bound.holder} an environment of its own."
+                f"{bound.holder} an environment of its own. This command looks for releases that agree, and installs none."
             )
-            id_, command = "requirements-conflict", commands.pip("uninstall", bound.holder)
+            holders = dict.fromkeys(each.holder for each in binding if each.holder not in commands.NOT_ON_PYPI)
+            id_, command = "requirements-conflict", commands.pip("install", "--dry-run", "--upgrade", *holders)
         yield Finding(id_, "error" if fatal else "warning", subject, summary, evidence, remedy, command)
 
 
@@ -133,5 +134,5 @@ def declared_python(environment: Environment) -> Iterator[Finding]:
                     f"{environment.label(holder)} requires Python {range_}, and this is {platform.python_version()}.",
                     [f"Requires-Python: {range_}"],
                     "Make an environment with such a Python, or install a release for this one.",
-                    commands.pip("install", "--no-deps", "--force-reinstall", holder),
+                    None if holder in commands.NOT_ON_PYPI else commands.reinstall(holder, None),
                 )
