@@ -16,8 +16,8 @@ _SHORT_COMMIT = 10
 # In these states the reasons differ only in the targets that they name, which would fill pages.
 _COMMON_REASONS = {
     "pending": "each applies when its module is imported, if the code there needs it",
-    "applied": "their targets were patched in a child process",
-    "not-needed": "their probes found nothing to fix",
+    "applied": "patched in a child process",
+    "not-needed": "the probe found nothing to fix",
 }
 
 
@@ -63,8 +63,8 @@ def _finding_lines(finding: Finding) -> Iterator[Line]:
     margin = " " * 11
     yield from hanging([(f"  {finding.severity:<9}", STYLES[finding.severity])], f"{finding.summary} [{finding.id}]")
     for line in finding.evidence:
-        nested = line.startswith(" ")
-        yield from hanging(plain(margin + ("    " if nested else "- ")), line.strip())
+        # Indented lines come from a traceback, and are easier to read whole.
+        yield from [plain(f"{margin}  {line}")] if line.startswith(" ") else hanging(plain(margin + "- "), line)
     yield from hanging(plain(margin), finding.remedy)
     if finding.command:
         yield [(margin + "  ", ""), (finding.command, "bold")]  # never wrapped, so that it can be pasted

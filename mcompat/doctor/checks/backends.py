@@ -38,10 +38,10 @@ NEEDS = (
     Need("sequence_parallel", _TE + _APEX, patch="torch-norm-sequence-parallel"),
     Need("num_moe_experts", _TE, ">=0.13,<0.17", "moe-router-without-te"),
     Need("use_distributed_optimizer", _TE, ">=0.12,<0.13", "distributed-optimizer-without-te"),
-    Need("gradient_accumulation_fusion", _APEX),
+    Need("gradient_accumulation_fusion", _APEX, patch="without-apex-fusion"),
     Need("flash_decode", _FLASH),
     Need("Mamba layers", _TRITON),
-    Need(_IMPORT, _TRITON, ">=0.18", "triton-placeholder"),
+    Need(_IMPORT, _TRITON, ">=0.18", "without-triton"),
 )
 
 _APEX_SOURCE = "git+https://github.com/NVIDIA/apex"
@@ -76,6 +76,7 @@ def absent_backends(environment: Environment) -> Iterator[Finding]:
         rescued = [f"{need.option} ({need.patch})" for need in needs if environment.active([need.patch])]
         ignored = [need.option for need in needs if need.ignored]
         groups = {"fails without it": failing, "silently has no effect": ignored, "works through a patch": rescued}
+        why = "if you use an option that needs it" if failing or ignored else "only if you want its own kernels"
         if needs:
             yield Finding(
                 "backend-missing",
@@ -83,7 +84,7 @@ def absent_backends(environment: Environment) -> Iterator[Finding]:
                 backend,
                 f"{backend} is not installed.",
                 [f"{label}: {', '.join(options)}" for label, options in groups.items() if options],
-                "Install it." if _IMPORT in failing else "Install it if you use one of those options.",
+                "Install it." if _IMPORT in failing else f"Install it {why}.",
                 _install(backend),
             )
 

@@ -20,10 +20,10 @@ _WANTS_PYTHON_312, _NEEDS_PYTHON_312 = ">=0.17", ">=0.20"
 
 # The bridge's releases, and the cores with which importing it fails even with the patches on.
 _CANNOT_IMPORT = (
-    (MEGATRON_BRIDGE, ">=0.2,<0.3", "<0.14"),
     (MEGATRON_BRIDGE, ">=0.3,<0.4", "<0.16"),
     (MEGATRON_BRIDGE, ">=0.4,<0.5", "<0.17"),
-    (MEGATRON_BRIDGE, ">=0.5", "<0.18"),
+    (MEGATRON_BRIDGE, ">=0.5,<0.7", "<0.18"),
+    (MEGATRON_BRIDGE, ">=0.8,<0.9", "<0.21"),
 )
 
 # The patches that let each bridge read transformers 5's configs.
@@ -200,6 +200,8 @@ def bridge_transformers(environment: Environment) -> Iterator[Finding]:
                 "Turn the patch on, or install transformers 4.",
                 "unset MCOMPAT_DISABLE",
             )
+        elif here and here[0] == 5 and environment.active([patch]):
+            continue
         elif here and tested and not any(release.startswith(f"{here[0]}.") for release in tested):
             yield Finding(
                 "transformers-untested",

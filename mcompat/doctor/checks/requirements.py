@@ -101,7 +101,7 @@ def _judge(environment: Environment, package: str, version: str, bounds: Sequenc
         else:
             remedy = (
                 f"No {package} meets all of these. Change the release of one package that requires it, or give "
-                f"{bound.holder} an environment of its own. This command looks for releases that agree, and installs none."
+                f"{bound.holder} an environment of its own. This dry run looks for releases that agree."
             )
             holders = dict.fromkeys(each.holder for each in binding if each.holder not in commands.NOT_ON_PYPI)
             id_, command = "requirements-conflict", commands.pip("install", "--dry-run", "--upgrade", *holders)
