@@ -48,10 +48,10 @@ def _record(patch: Patch, status: PatchStatus) -> dict[str, Any]:
 
 
 def _listing(records: Sequence[dict[str, Any]]) -> Iterator[Line]:
-    longest = max(len(record["id"]) for record in records)
+    sizes = {key: max(len(record[key]) for record in records) for key in ("id", "state")}
     for subject, group in groupby(records, key=lambda record: record["subject"]):
         yield plain(subject, "bold")
-        yield from table([[record["id"].ljust(longest), record["state"], record["summary"]] for record in group])
+        yield from table([[*(record[key].ljust(sizes[key]) for key in sizes), record["summary"]] for record in group])
     yield from (plain(), plain("`mcompat patches ID` explains a patch and its state here."))
 
 

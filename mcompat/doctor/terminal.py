@@ -46,7 +46,7 @@ def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[Line]:
     """Aligned columns, of which the last wraps."""
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     for *cells, last in rows:
-        lead = [(cell.ljust(size), STYLES.get(cell, "")) for cell, size in zip(cells, widths, strict=False)]
+        lead = [(cell.ljust(size), STYLES.get(cell.rstrip(), "")) for cell, size in zip(cells, widths, strict=False)]
         yield from hanging([(indent, ""), *lead], last)
 
 

@@ -1,0 +1,118 @@
+"""Frameworks, backends and Ascend.
+
+apex, flash-attn, slime, mcore_adapter and MindSpeed publish no wheels. Their tests lay out the files that matter.
+"""
+
+import pytest
+
+from tests.doctor.sites import write
+
+TRANSFORMERS = "transformers==4.57.6"
+
+
+@pytest.mark.parametrize(("version", "bridge"), [("0.7.1", "mbridge"), ("0.9.1", "megatron-bridge")])
+def test_verl_without_its_default_bridge(healthy, version, bridge):
+    report = healthy.install(f"verl=={version}").doctor()
+    assert f"uses {bridge} by default" in report.finding("framework-bridge-missing")["summary"]
+    healthy.paste(report.finding("framework-bridge-missing"))
+    report = healthy.doctor()
+    assert f"converts weights with {bridge} " in report.finding("framework", "verl")["summary"]
+    assert "bridge-incompatible" not in report.ids()
+
+
+def test_verl_before_it_used_a_bridge(healthy):
+    assert "its own code" in healthy.install("verl==0.5.0").doctor().finding("framework", "verl")["summary"]
+
+
+def test_ms_swift_and_its_two_bridges(healthy):
+    healthy.install("ms-swift==4.6.0", "megatron-bridge==0.3.1", TRANSFORMERS)
+    assert "--bridge_backend megatron-bridge" in healthy.doctor().finding("framework-bridge-missing")["remedy"]
+    report = healthy.install("mcore-bridge==1.6.5").doctor()
+    assert report.ids() == [] and "mcore-bridge 1.6.5 by default" in report.finding("framework")["summary"]
+
+
+def test_ms_swift_3_brings_its_own_core(healthy):
+    tree = healthy.install("ms-swift==3.12.6").tree("megatron-core==0.15.3")
+    assert "(core 0.15.3)" in healthy.doctor(MEGATRON_LM_PATH=str(tree)).evidence("other-core-first")
+
+
+def test_slime(healthy):
+    write(healthy.packages / "slime/__init__.py")
+    assert healthy.doctor().ids() == []  # PyPI has an unrelated package of that name
+    write(healthy.packages / "slime/backends/megatron_utils/initialize.py", 'assert np.__version__.startswith("1.")')
+    report = healthy.doctor()
+    assert report.finding("training-missing") and report.finding("requirement-unmet", "slime: numpy")
+
+
+def test_mcore_adapter(healthy):
+    write(healthy.packages / "mcore_adapter/__init__.py")
+    metadata = "Name: mcore_adapter\nVersion: 0.8.0\nRequires-Dist: megatron-core>=0.13.0,<0.14.0\n"
+    write(healthy.packages / "mcore_adapter-0.8.0.dist-info/METADATA", metadata)
+    report = healthy.doctor()
+    assert report.finding("framework", "mcore-adapter")
+    assert report.finding("requirement-unmet")["command"].endswith("--no-deps megatron-core==0.13.1")
+
+
+def test_what_a_patch_rescues_fails_again_when_it_is_off(healthy):
+    failing, ignored, rescued = healthy.doctor().finding("backend-missing", "transformer-engine")["evidence"]
+    assert "fp8" in ignored and "num_moe_experts" in rescued and "num_moe_experts" not in failing
+    failing, _ = healthy.doctor(MCOMPAT_DISABLE="all").finding("backend-missing", "transformer-engine")["evidence"]
+    assert "num_moe_experts" in failing
+
+
+def test_a_core_that_cannot_be_imported_without_triton(site):
+    site.install("megatron-core==0.18.2", python="3.12")
+    assert site.doctor().finding("backend-missing", "triton")["severity"] == "note"
+    assert site.doctor(MCOMPAT_DISABLE="all").finding("backend-missing", "triton")["severity"] == "error"
+
+
+def test_the_empty_front_package_of_transformer_engine(healthy):
+    finding = healthy.install("transformer-engine==2.20.2").doctor().finding("backend-incomplete")
+    assert finding["severity"] == "error" and "transformer-engine[pytorch]==2.20.2" in finding["command"]
+
+    def add(part, version):
+        folder = healthy.packages / f"transformer_engine_{part}-{version}.dist-info"
+        return write(folder / "METADATA", f"Name: transformer_engine_{part}\nVersion: {version}\n")
+
+    add("cu12", "2.20.2")
+    stale = add("torch", "2.10.0")
+    assert "transformer-engine-torch 2.10.0" in healthy.doctor().evidence("backend-incomplete")
+    stale.unlink()
+    add("torch", "2.20.2")
+    assert healthy.doctor().ids() == []
+
+
+def test_backends_built_without_their_extensions(healthy):
+    for file in ("apex/__init__.py", "flash_attn/__init__.py", "flash_attn/flash_attn_interface.py", "amp_C.so"):
+        write(healthy.packages / file, "\n")
+    report = healthy.doctor()
+    assert "fused_weight_gradient_mlp_cuda" in report.evidence("backend-incomplete", "apex")
+    assert "amp_C" not in report.evidence("backend-incomplete", "apex")
+    assert "flash_attn_2_cuda" in report.evidence("backend-incomplete", "flash-attn")
+
+
+def test_ascend(healthy):
+    mindspeed = write(healthy.folder / "MindSpeed/mindspeed/__init__.py").parent.parent
+    with_mindspeed = f"{mindspeed}:{healthy.env['PYTHONPATH']}"
+    assert healthy.doctor(PYTHONPATH=with_mindspeed).finding("ascend-incomplete", "torch-npu")
+
+    report = healthy.install("torch-npu==2.6.0").doctor()
+    assert report.finding("ascend-incomplete", "mindspeed")
+    assert report.finding("requirement-unmet", "torch-npu: torch")["severity"] == "error"
+
+    report = healthy.doctor(PYTHONPATH=with_mindspeed)
+    assert "torch_npu; import mindspeed.megatron_adaptor" in report.finding("ascend-import-order")["command"]
+    assert "backend-missing" not in report.ids("note")
+
+
+def test_settings(healthy):
+    healthy.env["MCOMPAT_DISABLE"] = "rotary-keyword"
+    report = healthy.doctor()
+    assert report.code == 1 and "did you mean 'rotary-keywords'" in report.evidence("bad-setting")
+    healthy.paste(report.finding("bad-setting"))
+    assert healthy.doctor(MCOMPAT_DEVICE="cpu").finding("cpu-device")
+
+
+def test_the_automatic_switch_without_its_pth_file(healthy, row):
+    assert healthy.doctor(MCOMPAT_AUTO="1").ids() == ["auto-inactive"]
+    assert row.doctor(MCOMPAT_AUTO="1").ids() == []
