@@ -28,7 +28,9 @@ def test_ms_swift_and_its_two_bridges(healthy):
     healthy.install("ms-swift==4.6.0", "megatron-bridge==0.3.1", TRANSFORMERS)
     assert "--bridge_backend megatron-bridge" in healthy.doctor().finding("framework-bridge-missing")["remedy"]
     report = healthy.install("mcore-bridge==1.6.5").doctor()
-    assert report.ids() == [] and "mcore-bridge 1.6.5 by default" in report.finding("framework")["summary"]
+    assert "mcore-bridge 1.6.5 by default" in report.finding("framework")["summary"]
+    assert report.ids() == ["backend-missing"]
+    assert "importing mcore-bridge" in report.evidence("backend-missing", "transformer-engine")
 
 
 def test_ms_swift_3_brings_its_own_core(healthy):

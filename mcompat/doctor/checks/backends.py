@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mcompat.doctor import commands
 from mcompat.doctor.checks.ascend import uses_mindspeed
-from mcompat.doctor.environment import BACKENDS, TRANSFORMER_ENGINE, Environment
+from mcompat.doctor.environment import BACKENDS, MCORE_BRIDGE, TRANSFORMER_ENGINE, Environment
 from mcompat.doctor.records import Finding
 from mcompat.versions.locate import find_spec
 from mcompat.versions.table import CORE
@@ -24,7 +24,6 @@ class Need(NamedTuple):
 
 
 _TE, _APEX, _FLASH, _TRITON = ((name,) for name in BACKENDS)
-_IMPORT = "importing GPTModel"
 
 NEEDS = (
     Need("the TransformerEngine layer spec", _TE),
@@ -41,7 +40,7 @@ NEEDS = (
     Need("gradient_accumulation_fusion", _APEX, patch="without-apex-fusion"),
     Need("flash_decode", _FLASH),
     Need("Mamba layers", _TRITON),
-    Need(_IMPORT, _TRITON, ">=0.18", "without-triton"),
+    Need("importing GPTModel", _TRITON, ">=0.18", "without-triton"),
 )
 
 _APEX_SOURCE = "git+https://github.com/NVIDIA/apex"
@@ -66,6 +65,10 @@ def unmet_needs(environment: Environment) -> list[Need]:
     return [need for need in NEEDS if environment.has(CORE, need.when) and not any(map(environment.has, need.backends))]
 
 
+def _imports_te(environment: Environment) -> bool:
+    return "import transformer_engine" in environment.source(MCORE_BRIDGE, "patcher.py")
+
+
 def absent_backends(environment: Environment) -> Iterator[Finding]:
     if not environment.has(CORE) or uses_mindspeed(environment):  # MindSpeed supplies its own
         return
@@ -77,14 +80,17 @@ def absent_backends(environment: Environment) -> Iterator[Finding]:
         ignored = [need.option for need in needs if need.ignored]
         groups = {"fails without it": failing, "silently has no effect": ignored, "works through a patch": rescued}
         why = "if you use an option that needs it" if failing or ignored else "only if you want its own kernels"
+        if backend == TRANSFORMER_ENGINE and needs and _imports_te(environment):
+            failing.insert(0, f"importing {MCORE_BRIDGE}")
+        fatal = any(option.startswith("importing") for option in failing)
         if needs:
             yield Finding(
                 "backend-missing",
-                "error" if _IMPORT in failing else "note",
+                "error" if fatal else "note",
                 backend,
                 f"{backend} is not installed.",
                 [f"{label}: {', '.join(options)}" for label, options in groups.items() if options],
-                "Install it." if _IMPORT in failing else f"Install it {why}.",
+                "Install it." if fatal else f"Install it {why}.",
                 _install(backend),
             )
 

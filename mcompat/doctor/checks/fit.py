@@ -51,6 +51,12 @@ def suitable_cores(environment: Environment) -> list[str]:
     return [core for core in paired or table.CORE_RELEASES if _python_runs(core)] or paired
 
 
+def install_bridge(environment: Environment, bridge: str) -> str:
+    """The release that is tested with this core, if there is one."""
+    paired = [row.version for row in BRIDGE_ROWS if row.bridge == bridge and _same_core(environment, row)]
+    return commands.install(bridge, f"=={paired[-1]}" if paired else "")
+
+
 def missing_packages(environment: Environment) -> Iterator[Finding]:
     if not environment.has(CORE) and "core" not in hidden_parts():
         leftovers = [

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from mcompat.doctor import commands
+from mcompat.doctor.checks.fit import install_bridge
 from mcompat.doctor.checks.trees import root_of
 from mcompat.doctor.environment import MCORE_BRIDGE, Environment
 from mcompat.doctor.records import Finding
@@ -41,7 +42,7 @@ def _with_bridge(environment: Environment, name: str, default: str, options: dic
         f"{environment.label(name)} uses {default} by default, which is not installed.",
         [f"{bridge}: {'installed' if environment.has(bridge) else 'not installed'}" for bridge in options],
         f"Pass {usable[0]}, or install {default}." if usable else f"Install {default}.",
-        commands.install(default),
+        install_bridge(environment, default),
     )
 
 
