@@ -29,6 +29,7 @@ class Job:
     bf16: bool = False
     moe: bool = False
     critic: bool = False
+    fp32_head: bool = False
     tied: bool = False
     fused: bool = False
     buckets: bool = False
@@ -77,6 +78,8 @@ class Run:
             mcompat.attach_value_head(self.model)
         for parameter in self.model.to(dtype).parameters():
             parameter.data.mul_(scale)
+        if job.fp32_head:
+            self.model.output_layer.float()
         self.model.config.finalize_model_grads_func = finalize
         buckets = {"overlap_grad_reduce": True, "bucket_size": 2000} if job.buckets else {}
         reduction = DistributedDataParallelConfig(

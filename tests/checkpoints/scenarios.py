@@ -43,6 +43,7 @@ OTHERS = {
     "plain-without-is-loading": _scenario(PLAIN, is_loading=False),
     "plain-decoupled-rate": _scenario(replace(PLAIN, decoupled_lr=3e-3)),
     "distributed-decoupled-rate": _scenario(Job(decoupled_lr=3e-3)),
+    "fp32-head": _scenario(Job(bf16=True, critic=True, fp32_head=True)),
     "fused": _scenario(Job(fused=True, bf16=True)),
     "fused-data-to-tensor-parallel": _scenario(Job(fused=True, layout="dp2", buckets=True), layout="tp2"),
     "fused-buckets": _scenario(Job(fused=True, bf16=True, format="dp_reshardable")),

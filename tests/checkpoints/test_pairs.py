@@ -60,5 +60,5 @@ def test_inspect_knows_whether_the_unpatched_release_loads_it(source, name):
         loaded = stock(job.loaded_by_stock, SCENARIOS[name].resumed, source / name)
         job.assert_same_state(loaded, torch.load(source / f"{name}.pt")["before"])
     else:
-        with pytest.raises(Exception, match=r"common\.pt|MCoreMetadata"):
+        with pytest.raises(Exception, match=r"common\.pt|iterdir|MCoreMetadata"):
             stock(job.loaded_by_stock, SCENARIOS[name].resumed, source / name)

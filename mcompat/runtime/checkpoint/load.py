@@ -116,7 +116,7 @@ def _load(checkpoint: Checkpoint, request: Any, megatron_load: Callable[[Any], A
 
 def load(request: Any, folder: Any, megatron_load: Callable[[Any], Any], is_strict: bool) -> Any:
     """`megatron_load` takes the request. `is_strict` says that a key which the checkpoint lacks is an error."""
-    if not os.path.isfile(os.path.join(folder, CONFIG)):
+    if not any(os.path.isfile(os.path.join(folder, name)) for name in (CONFIG, INDEX)):
         return megatron_load(request)  # remote storage, or no checkpoint, which Megatron says itself
     try:
         checkpoint = Checkpoint(folder)

@@ -29,6 +29,7 @@ def sharded(key, tensor, flat=False):
 def save(folder, key="w", flat=False, common=None, **options):
     from megatron.core import dist_checkpointing
 
+    folder.mkdir(exist_ok=True)
     with job.forking():
         dist_checkpointing.save({"w": sharded(key, VALUES, flat), "step": 7, **(common or {})}, str(folder), **options)
 
@@ -52,6 +53,24 @@ def test_weights_and_common_state_come_back(tmp_path):
 def test_unpatched_saving_depends_on_torch(tmp_path):
     with pytest.raises(RuntimeError, match="_write_item") if matches(">=2.8", "torch") else contextlib.nullcontext():
         stock(save, tmp_path)
+
+
+def save_with_a_validator_that_answers(folder, answer):
+    from torch.distributed.checkpoint import default_planner
+
+    default_planner._validate_global_plan = lambda plan, metadata: answer
+    save(folder)
+
+
+@pytest.mark.core("<0.21")
+def test_a_frameworks_own_plan_validator_may_answer_with_a_bool(tmp_path):
+    with pytest.raises(BaseException, match="Failed to validate global plan"):
+        patched(save_with_a_validator_that_answers, tmp_path / "rejected", False)
+    patched(save_with_a_validator_that_answers, tmp_path / "accepted", True)
+    assert torch.equal(patched(load, tmp_path / "accepted")["w"], VALUES)
+    if matches(">=2.13", "torch"):
+        with pytest.raises(BaseException, match="can only join an iterable"):
+            stock(save_with_a_validator_that_answers, tmp_path / "unpatched", True)
 
 
 def owners_of_shards():
@@ -157,7 +176,6 @@ def test_weights_only_stays_on_for_the_common_file(tmp_path):
 
 @pytest.mark.core("<0.19")
 def test_weights_only_is_on_for_embedded_common_state(tmp_path):
-    (tmp_path / "old").mkdir()
     with_common_file(tmp_path / "old", code=MakesAFolder(tmp_path / "ran"))
     arguments = [str(tmp_path / "old"), str(tmp_path / "new"), "--to", "0.19", "--allow", "posix.mkdir"]
     assert main(["checkpoint", "convert", *arguments]) == 0
@@ -191,6 +209,7 @@ def truncate(path):
         (os.remove, "*.distcp", r"\.distcp is missing"),
         (truncate, ".metadata", r"\.metadata is damaged"),
         (os.remove, ".metadata", r"\.metadata is missing"),
+        (os.remove, "metadata.json", r"metadata\.json is missing"),
         pytest.param(os.remove, "common.pt", r"common\.pt is missing", marks=pytest.mark.core("<0.19")),
         pytest.param(truncate, "common.pt", r"common\.pt is truncated", marks=pytest.mark.core("<0.19")),
     ],

@@ -95,3 +95,17 @@ def main_weights_that_differ_from_their_parameter():
 def test_fully_reshardable_state_is_cut_at_the_right_places_with_several_buckets():
     assert patched(main_weights_that_differ_from_their_parameter) == []
     assert bool(stock(main_weights_that_differ_from_their_parameter)) == matches("<0.20")
+
+
+def main_weights_are_their_parameters():
+    run = job.Run(Job(bf16=True, critic=True, fp32_head=True))
+    (optimizer,) = getattr(run.optimizer, "chained_optimizers", [run.optimizer])
+    states = {
+        parameter: optimizer._get_main_param_and_optimizer_states(parameter) for parameter in run.model.parameters()
+    }
+    return all(torch.equal(state["param"], parameter.flatten().float()) for parameter, state in states.items())
+
+
+def test_each_parameter_finds_its_own_state_when_some_stay_in_fp32():
+    assert patched(main_weights_are_their_parameters)
+    assert stock(main_weights_are_their_parameters) == matches(">=0.20")
