@@ -22,7 +22,7 @@ import copy
 import functools
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, lacks_parameter, signature_of, wrap
+from mcompat.engine import Function, Patch, always, lacks_parameter, mentions, signature_of, wrap
 
 _PACKAGE = "megatron.core.models.common.embeddings"
 _PLAIN = f"{_PACKAGE}.rotary_pos_embedding:RotaryEmbedding.forward"
@@ -82,6 +82,8 @@ def translate_for_positions(original: Function) -> Function:
     from mcompat.runtime.rotary import read_request, share_of, whole_tables
 
     native = signature_of(original).parameters
+    # mcore-bridge's own `forward` never cuts: its callers pass positions that are this rank's share already.
+    cuts = mentions("get_pos_emb_on_this_cp_rank")(original)
 
     def forward(
         self: Any,
@@ -102,7 +104,7 @@ def translate_for_positions(original: Function) -> Function:
             return original(self, position_ids, mrope_section, cp_group=cp_group, **kwargs)
         with whole_tables():
             whole = original(self, position_ids, mrope_section, **kwargs)
-        if packed_seq:
+        if packed_seq or (cp_group is None and not cuts):
             return whole
         if cp_group is None and not hasattr(self, "cp_group"):
             ranks = parallel_state.get_context_parallel_world_size()  # 0 without process groups
