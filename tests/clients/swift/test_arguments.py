@@ -47,6 +47,21 @@ def logits(model_path, model_type):
     return model.eval()(input_ids=TOKENS, position_ids=positions, attention_mask=None).detach()
 
 
+@pytest.mark.core(">=0.16,<0.20")
 def test_past_that_import_the_arguments_build_the_model_of_transformers(tmp_path):
     result = patched(logits, reference.save("Qwen3", tmp_path), "qwen3")
     torch.testing.assert_close(result, reference.model("Qwen3")(TOKENS).logits.detach(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        pytest.param("No module named 'transformer_engine'", marks=pytest.mark.core("<0.13")),
+        pytest.param("no attribute '_apply_expert_bias'", marks=pytest.mark.core(">=0.15,<0.16")),
+        pytest.param("no attribute '_input_layernorm_returns_residual'", marks=pytest.mark.core(">=0.20,<0.21")),
+        pytest.param("missing 1 required positional argument: 'submodules'", marks=pytest.mark.core(">=0.21")),
+    ],
+)
+def test_outside_its_declared_range_mcore_bridge_stops(message, tmp_path):
+    with pytest.raises((AttributeError, ImportError, TypeError), match=message):
+        patched(logits, reference.save("Qwen3", tmp_path), "qwen3")

@@ -9,7 +9,7 @@ from tests.clients.swift import machine
 from tests.support import models
 from tests.support.processes import patched
 
-pytestmark = [pytest.mark.core(">=0.16"), orders.each_order]
+pytestmark = [pytest.mark.core(">=0.16,<0.20"), orders.each_order]
 
 SHARED = ("MultimodalRotaryEmbedding", "rope_utils", "TopKRouter", "MultiTokenPredictionBlock")
 POSITIONS = torch.arange(24).view(3, 1, 8)
