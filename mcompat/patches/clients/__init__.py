@@ -1,1 +1,8 @@
-FILES = ("training_arguments", "training_flags", "star_imports", "latent_without_te", "recompute_names")
+FILES = (
+    "training_arguments",
+    "training_flags",
+    "vocab_padding",
+    "star_imports",
+    "latent_without_te",
+    "recompute_names",
+)

@@ -6,13 +6,20 @@ from tests.clients.slime import backend
 from tests.support.processes import patched
 
 
-@pytest.mark.core("<0.17")
-def test_the_wheel_lacks_megatron_training(tmp_path):
-    with pytest.raises(ModuleNotFoundError, match=r"megatron\.training"):
+@pytest.mark.parametrize(
+    "message",
+    [
+        pytest.param(r"No module named 'megatron\.training'", marks=pytest.mark.core("<0.17")),
+        pytest.param("run config is not initialized", marks=pytest.mark.core(">=0.20,<0.21")),
+        pytest.param(r"_build_tokenizer\(\) missing 1 required", marks=pytest.mark.core(">=0.21")),
+    ],
+)
+def test_it_stops_in_megatron_training(message, tmp_path):
+    with pytest.raises((AssertionError, ModuleNotFoundError, TypeError), match=message):
         patched(backend.train, reference.save("Qwen3", tmp_path), "actor")
 
 
-@pytest.mark.core(">=0.17")
+@pytest.mark.core(">=0.17,<0.20")
 @pytest.mark.parametrize("role", ppo.ROLES)
 def test_two_steps_match_transformers(role, tmp_path):
     result = patched(backend.train, reference.save("Qwen3", tmp_path), role)
