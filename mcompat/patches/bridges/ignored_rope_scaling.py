@@ -9,6 +9,7 @@ It can go when the bridges honour or refuse every kind of scaling.
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from mcompat.engine import Function, Patch, always, wrap
@@ -18,7 +19,7 @@ from mcompat.patches.bridges._targets import AUTO_BRIDGE, LLM_BRIDGE, MBRIDGE, M
 _FAMILIES = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 
 
-def _warn_if_dropped(config: Any, settings: dict[str, Any]) -> None:
+def _warn_if_dropped(config: Any, settings: Mapping[str, Any]) -> None:
     from mcompat.runtime.bridges.hf_config import rope_type
 
     if getattr(config, "model_type", None) not in _FAMILIES or rope_type(config.rope_scaling) == "default":

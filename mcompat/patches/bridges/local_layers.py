@@ -58,9 +58,9 @@ def name_the_cause(original: Function) -> Function:
 
         try:
             return original(model_provider, *args, **kwargs)
-        except (AttributeError, NameError, TypeError) as error:
-            # Without TransformerEngine, Megatron's wrappers for it are mocks or are undefined.
-            if re.search(r"Mock|name 'TE[A-Z]", str(error)):
+        except (AttributeError, NameError, StopIteration, TypeError) as error:
+            # Without TransformerEngine, Megatron's wrappers for it are undefined, or are mocks that run dry.
+            if isinstance(error, StopIteration) or re.search(r"Mock|name 'TE[A-Z]", str(error)):
                 needs(f"The model that {type(model_provider).__name__} builds")
             raise
 

@@ -12,6 +12,7 @@ It can go when nobody pins those checkouts.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from mcompat.engine import Function, Patch, refuse
@@ -19,58 +20,55 @@ from mcompat.patches.bridges._qwen3_vl import MBRIDGE_VL, MEGATRON_BRIDGE_VL, re
 from mcompat.patches.bridges._targets import MBRIDGE, MEGATRON_BRIDGE
 
 
-def _request(packed_seq: bool, cp_group: Any, packed_seq_params: Any) -> tuple[bool, tuple[int, int], tuple[int, int]]:
-    """Whether the batch is packed, then the rank and size of the group asked for and of Megatron's global one."""
-    from megatron.core import parallel_state
-
-    from mcompat.runtime.rotary import read_request
-
-    packed, group = read_request((), packed_seq, cp_group, packed_seq_params)
-    default = parallel_state.get_context_parallel_rank(), max(parallel_state.get_context_parallel_world_size(), 1)
-    return packed, default if group is None else (group.rank(), group.size()), default
+Place = tuple[int, int]  # a rank, and the size of its group
 
 
-def for_uncut_tables(original: Function) -> Function:
-    def forward(
-        self: Any,
-        *args: Any,
-        packed_seq: bool = False,
-        cp_group: Any = None,
-        packed_seq_params: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        packed, (_, ranks), _ = _request(packed_seq, cp_group, packed_seq_params)
-        if ranks > 1 and not packed:
-            why = "its rotary table is never cut for a rank"
-            refuse("Context parallelism on an unpacked Qwen3-VL batch", why=why, package="megatron-bridge")
-        return original(self, *args, **kwargs)
+def accepting_keywords(serve: Function) -> Callable[[Function], Function]:
+    """`serve` gets the module, a call for its table, whether the batch is packed, and the asked and global places."""
 
-    return forward
+    def make(original: Function) -> Function:
+        from mcompat.runtime.rotary import read_request
+
+        def forward(
+            self: Any,
+            *args: Any,
+            packed_seq: bool = False,
+            cp_group: Any = None,
+            packed_seq_params: Any = None,
+            **kwargs: Any,
+        ) -> Any:
+            from megatron.core import parallel_state as state
+
+            packed, group = read_request((), packed_seq, cp_group, packed_seq_params)
+            default = state.get_context_parallel_rank(), max(state.get_context_parallel_world_size(), 1)
+            asked = default if group is None else (group.rank(), group.size())
+            return serve(self, lambda: original(self, *args, **kwargs), packed, asked, default)
+
+        return forward
+
+    return make
 
 
-def for_cut_tables(original: Function) -> Function:
+@accepting_keywords
+def for_uncut_tables(rotary: Any, table: Function, packed: bool, asked: Place, default: Place) -> Any:
+    if asked[1] > 1 and not packed:
+        why = "its rotary table is never cut for a rank"
+        refuse("Context parallelism on an unpacked Qwen3-VL batch", why=why, package="megatron-bridge")
+    return table()
+
+
+@accepting_keywords
+def for_cut_tables(rotary: Any, table: Function, packed: bool, asked: Place, default: Place) -> Any:
     from mcompat.runtime.bridges.shadow import attribute
     from mcompat.runtime.rotary import share_of
 
-    def forward(
-        self: Any,
-        *args: Any,
-        packed_seq: bool = False,
-        cp_group: Any = None,
-        packed_seq_params: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        packed, asked, default = _request(packed_seq, cp_group, packed_seq_params)
-        if getattr(self, "is_thd_format", False) or (asked == default and not (packed and default[1] > 1)):
-            return original(self, *args, **kwargs)
-        if default[1] > 1 and not hasattr(self, "is_thd_format"):
-            why = "this checkout cuts the rotary table for the global group, even for a packed batch"
-            refuse("Context parallelism on this Qwen3-VL batch", why=why, package="mbridge")
-        with attribute(self, "is_thd_format", True):
-            whole = original(self, *args, **kwargs)
-        return whole if packed else share_of(whole, *asked)
-
-    return forward
+    if getattr(rotary, "is_thd_format", False) or (asked == default and not (packed and default[1] > 1)):
+        return table()
+    if default[1] > 1 and not hasattr(rotary, "is_thd_format"):
+        why = "this checkout cuts the rotary table for the global group, even for a packed batch"
+        refuse("Context parallelism on this Qwen3-VL batch", why=why, package="mbridge")
+    with attribute(rotary, "is_thd_format", True):
+        return table() if packed else share_of(table(), *asked)
 
 
 _SYMPTOM = "TypeError: Qwen3VLTextRotaryEmbedding.forward() got an unexpected keyword argument 'packed_seq_params'"
