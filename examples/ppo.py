@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 1 examples/ppo.py --bridge mbridge
 
-The reward is the share of a reply's tokens that contain the letter "e". More processes add data parallelism.
+Each token of a reply earns 1 if it contains the letter "e". More processes add data parallelism.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from rich.progress import track
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PROMPTS = ["Yesterday I", "The best thing about the sea is", "My neighbour told me that", "Once upon a time,"]
-CLIP = 0.2
+CLIP, DISCOUNT = 0.2, 0.3
 
 
 def load_with_mbridge(name, dtype, hooks):
@@ -111,15 +111,20 @@ def pack(sequences):
     return {**inputs, "packed_seq_params": params}, is_reply.roll(-1).to(tokens.device)
 
 
-def reward_of(reply, tokenizer):
-    return sum("e" in tokenizer.decode([token]) for token in reply.tolist()) / len(reply)
+def rewards_of(reply, tokenizer):
+    return torch.tensor([float("e" in tokenizer.decode([token])) for token in reply.tolist()], device=reply.device)
+
+
+def discounted(rewards):
+    steps = torch.arange(len(rewards), device=rewards.device)
+    return (DISCOUNT ** (steps - steps[:, None]).abs()).triu() @ rewards
 
 
 def train(actor, critic, sequences, rewards, old_log_probs, epochs):
     """Returns how far the actor's log-probabilities were from the rollout engine's, before its first update."""
     inputs, predicts = pack(sequences)
     replies = torch.cat([reply for _, reply in sequences])
-    returns = rewards.repeat_interleave(torch.tensor([len(reply) for _, reply in sequences], device=rewards.device))
+    returns = torch.cat([discounted(row) for row in rewards])
     for epoch in range(epochs):
         values = critic.model(**inputs)[0, predicts, 0]
         log_ratio = log_probs(actor.model(**inputs)[0, predicts], replies) - old_log_probs
@@ -137,11 +142,11 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--bridge", choices=LOADERS, default="mbridge")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--batch", type=int, default=16, help="replies for each process and step")
     parser.add_argument("--length", type=int, default=8, help="most tokens in a reply")
     parser.add_argument("--epochs", type=int, default=1, help="updates on each batch")
-    parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--bf16", action="store_true", help="TransformerEngine needs it for packed batches")
     args = parser.parse_args()
     if min(args.steps, args.batch - 1, args.length, args.epochs) < 1:
@@ -159,10 +164,14 @@ def main():
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     dtype, tolerance = (torch.bfloat16, 1.0) if args.bf16 else (torch.float32, 1e-3)
 
+    # First, because this downloads the weights, which mbridge does not do.
+    rollout = AutoModelForCausalLM.from_pretrained(args.model).to(dtype).cuda().eval()
     policy, stream = LOADERS[args.bridge](args.model, dtype, [])
     value_model, _ = LOADERS[args.bridge](args.model, dtype, [mcompat.attach_value_head])
+    for name, parameter in value_model.named_parameters():
+        if name.endswith("value_weight"):
+            parameter.data.zero_()  # a random head would drown the first advantages in noise
     actor, critic = Learner(policy, args.lr, dtype), Learner(value_model, args.lr, dtype)
-    rollout = AutoModelForCausalLM.from_pretrained(args.model).to(dtype).cuda().eval()
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
 
@@ -171,11 +180,11 @@ def main():
     for step in track(range(args.steps), "PPO", console=console):
         sync(rollout, stream())
         sequences, old_log_probs = sample(rollout, tokenizer, args.batch, args.length)
-        rewards = torch.tensor([reward_of(reply, tokenizer) for _, reply in sequences], device=rollout.device)
+        rewards = [rewards_of(reply, tokenizer) for _, reply in sequences]
         gap = train(actor, critic, sequences, rewards, old_log_probs, args.epochs)
         if not gap < tolerance:
             raise SystemExit(f"the rollout model's log-probabilities are {gap:.1e} away from Megatron's")
-        mean = rewards.mean() / torch.distributed.get_world_size()
+        mean = torch.cat(rewards).mean() / torch.distributed.get_world_size()
         torch.distributed.all_reduce(mean)
         curve = "#" * round(30 * mean.item())
         console.print(f"step {step:3}  log-prob gap {gap:.1e}  reward {mean.item():.3f} [green]{curve}")
