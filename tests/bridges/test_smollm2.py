@@ -5,7 +5,7 @@ import pytest
 from tests.bridges import checkpoints
 from tests.bridges.drivers import assert_round_trip, round_trip, run
 
-pytestmark = [pytest.mark.slow, pytest.mark.core(">=0.21")]
+pytestmark = [pytest.mark.slow, pytest.mark.core("==0.16.*")]
 
 
 def test_round_trip():

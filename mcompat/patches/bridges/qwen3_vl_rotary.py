@@ -19,7 +19,6 @@ from mcompat.engine import Function, Patch, refuse
 from mcompat.patches.bridges._qwen3_vl import MBRIDGE_VL, MEGATRON_BRIDGE_VL, rejects, wrap_if_present
 from mcompat.patches.bridges._targets import MBRIDGE, MEGATRON_BRIDGE
 
-
 Place = tuple[int, int]  # a rank, and the size of its group
 
 

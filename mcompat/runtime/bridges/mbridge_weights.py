@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mcompat.errors import UsageError
 from mcompat.runtime.bridges import declarations
 from mcompat.runtime.bridges.local_names import fused_name, grouped_name
 from mcompat.runtime.bridges.model_view import unwrap, view
@@ -53,6 +54,8 @@ def convertible(bridge: Any, models: Any, path: str | None = None) -> list[Any]:
     """The models without the parameters to skip, for a load from `path` or else for an export."""
     files = None if path is None else bridge._get_safetensor_io(path)
     present = set() if files is None else set(files.load_hf_weight_names())
+    if files is not None and not present:
+        raise UsageError(f"{path} has no safetensors weights. mbridge reads no other format, and downloads none.")
     faults: dict[str, list[str]] = {}  # by global name, the weights missing; none for a parameter with no mapping
     views = []
     for model in models:
