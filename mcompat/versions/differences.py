@@ -44,6 +44,20 @@ DIFFERENCES = (
         "Pass both fields. Releases agree when the two are equal or rotary_scaling_factor is 1.",
     ),
     Difference(
+        "padded-token-count",
+        ">=0.16,<0.20",
+        "With a padding mask under tensor or context parallelism, the MoE router is given the whole group's token "
+        "count as this rank's; from 0.20 it gets its own.",
+        "Use 0.20 or later to combine padding_mask, an auxiliary loss and those kinds of parallelism.",
+    ),
+    Difference(
+        "mtp-ignores-padded-offsets",
+        ">=0.16,<0.20",
+        "Multi-token prediction shifts packed labels by cu_seqlens_q and ignores cu_seqlens_q_padded; "
+        "from 0.20 it uses the padded offsets.",
+        "Pass the padded offsets in both fields and mask the padding in the loss, or use 0.20 or later.",
+    ),
+    Difference(
         "param-groups-without-overrides",
         ">=0.18",
         "The private `_get_param_groups` and `_get_param_groups_and_buffers`, given config_overrides=None, apply "

@@ -50,5 +50,5 @@ def test_untested_series(version, word):
 
 
 def test_a_bad_range_is_named():
-    with pytest.raises(UsageError, match="'0.16' is not a version range"):
+    with pytest.raises(UsageError, match=r"'0\.16' is not a version range"):
         fit("0.16.0", "0.16")
