@@ -1,16 +1,1 @@
-FILES: tuple[str, ...] = (
-    "transformer_fields",
-    "mla_max_position",
-    "picklable",
-    "router_dtype",
-    "recompute_modules",
-    "optimizer_fields",
-    "ddp_fields",
-    "packed_seq_fields",
-    "uneven_stages",
-    "spec_keywords",
-    "partial_specs",
-    "shared_expert_gate",
-    "router_keywords",
-    "fc1_stride",
-)
+"""Fields of configs, and keywords and structure of layer specs."""

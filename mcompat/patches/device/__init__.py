@@ -1,1 +1,1 @@
-FILES: tuple[str, ...] = ("cpu",)
+"""Where the program runs."""

@@ -1,1 +1,1 @@
-FILES = ("bundle_names", "bundle_keywords", "own_layers")
+"""Bundles of process groups."""

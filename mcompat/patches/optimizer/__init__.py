@@ -1,1 +1,1 @@
-FILES: tuple[str, ...] = ("factory_keywords", "conditions", "overrides", "twin_groups")
+"""The optimizer factory and its parameter groups."""

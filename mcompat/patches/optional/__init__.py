@@ -1,1 +1,1 @@
-FILES = ("triton", "resiliency", "apex", "unified_memory", "memory_saver")
+"""Optional packages that are absent or old."""

@@ -1,1 +1,1 @@
-FILES: tuple[str, ...] = ("attention", "context_parallel", "latent", "fused", "fused_rope")
+"""Packed sequences and context parallelism in the local attention."""

@@ -1,1 +1,1 @@
-FILES: tuple[str, ...] = ("keywords", "helper_group", "latent_default")
+"""Rotary embeddings."""
