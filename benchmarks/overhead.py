@@ -6,14 +6,11 @@ Variants take turns, and each is judged by its fastest round, which other load o
 from __future__ import annotations
 
 import argparse
-import importlib
-import multiprocessing
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 
 
 def fastest(variants: list[Callable[[], float]], rounds: int) -> list[float]:
@@ -29,46 +26,43 @@ def interpreter(code: str) -> Callable[[], float]:
     return run
 
 
-def trainer(patched: bool, connection: Connection) -> None:
-    """Takes one step of the selftest's two-layer model whenever asked."""
+def step_times(rounds: int) -> tuple[list[float], bool]:
+    """The step time of the selftest's two-layer model without and with the patches, and whether all losses agree.
+
+    Both run in this process, with the patches switched in between: two processes differ by more than the effect.
+    """
     import torch
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    os.environ.update(MCOMPAT_DEVICE=device, MCOMPAT_DISABLE="" if patched else "all")
-    importlib.import_module("mcompat.auto")
+    import mcompat
     from mcompat.selftest import models, passes
     from mcompat.selftest.layout import Layout
 
+    os.environ["MCOMPAT_DEVICE"] = "cuda" if torch.cuda.is_available() else "cpu"
+    fixes = [status.id for status in mcompat.apply() if status.id != "cpu-device"]
     torch.set_num_threads(1)
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     models.initialize(Layout())
-    state, tokens = models.make_trainer(models.make_model()), models.random_tokens(64)
-    while connection.recv():
-        began = time.perf_counter()
-        loss = passes.language_model_losses(state, tokens, steps=1)[0]
-        connection.send((time.perf_counter() - began, loss))
+    tokens = models.random_tokens(64)
+
+    def variant(skip: list[str], losses: list[float]) -> Callable[[], float]:
+        mcompat.apply(skip=skip)
+        trainer = models.make_trainer(models.make_model())
+
+        def step() -> float:
+            began = time.perf_counter()
+            losses.extend(passes.language_model_losses(trainer, tokens, steps=1))
+            return time.perf_counter() - began
+
+        def run() -> float:
+            mcompat.apply(skip=skip)
+            return min(step() for _ in range(20))
+
+        return run
+
+    without, with_ = [], []
+    times = fastest([variant(fixes, without), variant([], with_)], rounds)
     torch.distributed.destroy_process_group()
-
-
-def step_times(rounds: int) -> tuple[list[float], bool]:
-    """The two variants' step times, and whether every loss was bit-identical."""
-    context, connections, losses = multiprocessing.get_context("spawn"), [], ([], [])
-    for patched in (False, True):
-        ours, theirs = context.Pipe()
-        context.Process(target=trainer, args=(patched, theirs)).start()
-        theirs.close()
-        connections.append(ours)
-
-    def step(index: int) -> float:
-        connections[index].send(True)
-        seconds, loss = connections[index].recv()
-        losses[index].append(loss)
-        return seconds
-
-    times = fastest([lambda: step(0), lambda: step(1)], rounds)
-    for connection in connections:
-        connection.send(False)
-    return times, losses[0] == losses[1]
+    return times, without == with_
 
 
 def report(what: str, times: list[float], limit: float) -> None:
@@ -86,7 +80,7 @@ def main() -> None:
     report("import mcompat.auto", fastest([interpreter("pass"), interpreter("import mcompat.auto")], 10 * rounds), 1.5)
     imports = [interpreter("import megatron.core"), interpreter("import mcompat.auto, megatron.core")]
     report("import megatron.core", fastest(imports, rounds), 1.03)
-    times, identical = step_times(50 * rounds)
+    times, identical = step_times(4 * rounds)
     report("training step", times, 1.01)
     print("losses are", "bit-identical" if identical else "DIFFERENT")
     sys.exit(not identical)

@@ -12,7 +12,7 @@ from typing import Any
 
 from mcompat.engine.journal import MISSING, Journal
 from mcompat.engine.patch import Action, Function, Probe
-from mcompat.engine.signatures import disguise, signature_of, unbound
+from mcompat.engine.signatures import disguise, forwards_everything, signature_of, unbound
 
 When = Mapping[str, str] | None
 
@@ -67,9 +67,11 @@ def _legible(raw: Any, name: str) -> Any:
     """The function in `raw`, behind its proper name and signature if another tool's wrapper hides them."""
     function = unbound(raw)
     try:
-        if signature_of(function, name) == inspect.signature(function) and getattr(function, "__name__", name) == name:
-            return function
+        outer = inspect.signature(function)
+        hidden = forwards_everything(outer) and signature_of(function, name) != outer
     except (TypeError, ValueError):
+        return function
+    if not hidden and getattr(function, "__name__", name) == name:
         return function
 
     def forward(*args: Any, **kwargs: Any) -> Any:

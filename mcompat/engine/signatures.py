@@ -53,16 +53,16 @@ def layers(function: Any, owner: object = None) -> Iterator[Any]:
         level = below
 
 
-def _forwards_everything(signature: Signature) -> bool:
+def forwards_everything(signature: Signature) -> bool:
     return {parameter.kind for parameter in signature.parameters.values()} >= _VARIADIC
 
 
 def signature_of(function: Callable[..., Any], name: str | None = None) -> Signature:
     """The signature of `function`; for a bare `*args, **kwargs` wrapper, that of the function `name` inside it."""
     outer = inspect.signature(function)
-    if name and _forwards_everything(outer):
+    if name and forwards_everything(outer):
         for layer in layers(function):
-            if getattr(layer, "__name__", None) == name and not _forwards_everything(inner := inspect.signature(layer)):
+            if getattr(layer, "__name__", None) == name and not forwards_everything(inner := inspect.signature(layer)):
                 return inner
     return outer
 
@@ -80,7 +80,7 @@ def _merged(own: Signature, original: Signature) -> Signature:
 def disguise(wrapper: Any, original: Any, name: str) -> None:
     """Give `wrapper` the original's documentation, and a signature that shows what the pair accepts."""
     signature = inspect.signature(wrapper)
-    if _forwards_everything(signature):
+    if forwards_everything(signature):
         with contextlib.suppress(ValueError):  # some builtins have no signature
             signature = _merged(signature, signature_of(original, name))
     # Copying `__dict__` would copy Dynamo's pointer to the original, and torch.compile would skip the wrapper.
