@@ -1,20 +1,25 @@
 """What the patches cost, as ratios from one run: `python benchmarks/overhead.py`, with Megatron installed.
 
-Variants take turns, and each is judged by its fastest round, which other load on the machine disturbs least.
+The two variants take turns. The ratio is the median over the rounds, shown with its quartiles.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 
+Pairs = list[tuple[float, float]]
 
-def fastest(variants: list[Callable[[], float]], rounds: int) -> list[float]:
-    return [min(times) for times in zip(*([run() for run in variants] for _ in range(rounds)), strict=True)]
+
+def in_turns(without: Callable[[], float], with_: Callable[[], float], rounds: int) -> Pairs:
+    """Each round's two times. The order alternates, so that neither always runs on the other's warm caches."""
+    without(), with_()
+    return [(without(), with_()) if index % 2 else (with_(), without())[::-1] for index in range(rounds)]
 
 
 def interpreter(code: str) -> Callable[[], float]:
@@ -26,7 +31,7 @@ def interpreter(code: str) -> Callable[[], float]:
     return run
 
 
-def step_times(rounds: int) -> tuple[list[float], bool]:
+def step_times(rounds: int) -> tuple[Pairs, bool]:
     """The step time of the selftest's two-layer model without and with the patches, and whether all losses agree.
 
     Both run in this process, with the patches switched in between: two processes differ by more than the effect.
@@ -55,20 +60,20 @@ def step_times(rounds: int) -> tuple[list[float], bool]:
 
         def run() -> float:
             mcompat.apply(skip=skip)
-            return min(step() for _ in range(20))
+            return min(step() for _ in range(10))
 
         return run
 
     without, with_ = [], []
-    times = fastest([variant(fixes, without), variant([], with_)], rounds)
+    times = in_turns(variant(fixes, without), variant([], with_), rounds)
     torch.distributed.destroy_process_group()
     return times, without == with_
 
 
-def report(what: str, times: list[float], limit: float) -> None:
-    print(
-        f"{what:<22} {times[0] * 1e3:9.2f} ms {times[1] * 1e3:9.2f} ms  ratio {times[1] / times[0]:.3f}  limit {limit}"
-    )
+def report(what: str, pairs: Pairs, limit: float) -> None:
+    low, ratio, high = statistics.quantiles([with_ / without for without, with_ in pairs])
+    baseline = statistics.median(without for without, _ in pairs)
+    print(f"{what:<22} {baseline * 1e3:8.1f} ms without, ratio {ratio:.3f} ({low:.3f} to {high:.3f}), limit {limit}")
 
 
 def main() -> None:
@@ -76,11 +81,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=10, help="imports of Megatron; the cheap rows take many more")
     rounds = parser.parse_args().rounds
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    print(f"{'':<22} {'without':>12} {'with':>12}")
-    report("import mcompat.auto", fastest([interpreter("pass"), interpreter("import mcompat.auto")], 10 * rounds), 1.5)
+    report("import mcompat.auto", in_turns(interpreter("pass"), interpreter("import mcompat.auto"), 10 * rounds), 1.5)
     imports = [interpreter("import megatron.core"), interpreter("import mcompat.auto, megatron.core")]
-    report("import megatron.core", fastest(imports, rounds), 1.03)
-    times, identical = step_times(4 * rounds)
+    report("import megatron.core", in_turns(*imports, rounds), 1.03)
+    times, identical = step_times(6 * rounds)
     report("training step", times, 1.01)
     print("losses are", "bit-identical" if identical else "DIFFERENT")
     sys.exit(not identical)
