@@ -96,6 +96,7 @@ _FILES = (
     "checkpoint.harmless_types",
     "checkpoint.embedded_common",
     "checkpoint.adam_step",
+    "checkpoint.sgd_momentum",
     "checkpoint.bucket_padding",
     "checkpoint.mixed_dtypes",
     "checkpoint.content_metadata",

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 import mcompat
-from tests.checkpoints import fused_adam
+from tests.checkpoints import architectures, fused_adam
 from tests.support import models, training
 
 LAYOUTS = {
@@ -27,7 +27,12 @@ class Job:
     distributed: bool = True
     layout: str = "one"
     bf16: bool = False
+    fp16: bool = False
+    architecture: str = "llama"
     moe: bool = False
+    frozen: str | None = None  # parameters with this in their name do not train
+    sgd: bool = False
+    fully_parallel: bool = False
     critic: bool = False
     fp32_head: bool = False
     tied: bool = False
@@ -49,6 +54,17 @@ def forking():
     return mock.patch("torch.multiprocessing.get_context", lambda method=None: multiprocessing.get_context("fork"))
 
 
+def _fully_parallel(direction):
+    """The strategy with which verl and Megatron's own training loop share the work among data-parallel ranks."""
+    from megatron.core import parallel_state
+    from megatron.core.dist_checkpointing.strategies import fully_parallel
+    from megatron.core.dist_checkpointing.strategies import torch as backend
+
+    inner = getattr(backend, f"TorchDist{direction}ShardedStrategy")
+    wrapper = getattr(fully_parallel, f"FullyParallel{direction}StrategyWrapper")
+    return wrapper(inner("torch_dist", 1) if direction == "Save" else inner(), parallel_state.get_data_parallel_group())
+
+
 def _value_error(model, batch):
     output = model(**batch)
     return (output[..., 0] - batch["input_ids"] / 10).square() if output.shape[-1] == 1 else output
@@ -66,18 +82,19 @@ class Run:
             parallel_state.destroy_model_parallel()
             models.initialize(**LAYOUTS[job.layout])
             Run.layout = job.layout
-        dtype = torch.bfloat16 if job.bf16 else torch.float32
-        precision = {"bf16": job.bf16, "params_dtype": dtype}
+        dtype = torch.bfloat16 if job.bf16 else torch.float16 if job.fp16 else torch.float32
+        precision = {"bf16": job.bf16, "fp16": job.fp16, "params_dtype": dtype}
         fields = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu, "pipeline_dtype": dtype}
         fields["ffn_hidden_size"] = 60  # so that buckets end in padding
         if job.moe:
             fields.update(num_moe_experts=2, moe_token_dispatcher_type="alltoall", **LAYOUTS[job.layout])
         self.job = job
-        self.model = models.gpt(models.config(**precision, **fields), share_embeddings_and_output_weights=job.tied)
+        self.model = architectures.BUILDERS[job.architecture]({**precision, **fields}, job.tied)
         if job.critic:
             mcompat.attach_value_head(self.model)
-        for parameter in self.model.to(dtype).parameters():
+        for name, parameter in self.model.to(dtype).named_parameters():
             parameter.data.mul_(scale)
+            parameter.requires_grad_(not (job.frozen and job.frozen in name))
         if job.fp32_head:
             self.model.output_layer.float()
         self.model.config.finalize_model_grads_func = finalize
@@ -87,10 +104,12 @@ class Run:
         )
         self.ddp = DistributedDataParallel(config=self.model.config, ddp_config=reduction, module=self.model)
         self.model.config.no_sync_func = self.ddp.no_sync
-        settings = OptimizerConfig(
-            lr=1e-2, min_lr=0.0, decoupled_lr=job.decoupled_lr, use_distributed_optimizer=job.distributed, **precision
-        )
-        self.optimizer = get_megatron_optimizer(settings, [self.ddp])
+        settings = {"lr": 1e-2, "min_lr": 0.0, "decoupled_lr": job.decoupled_lr, **precision}
+        settings.update(optimizer="sgd" if job.sgd else "adam", use_distributed_optimizer=job.distributed)
+        if job.fp16:  # a scale that grows during the run, so that a lost one shows
+            settings.update(initial_loss_scale=4.0, loss_scale_window=1)
+        self.optimizer = get_megatron_optimizer(OptimizerConfig(**settings), [self.ddp])
+        self.model.config.grad_scale_func = self.optimizer.scale_loss
 
     def train(self, first, count):
         losses = []
@@ -113,6 +132,8 @@ class Run:
         from megatron.core import dist_checkpointing
 
         options = {"content_metadata": dict(self.job.metadata)} if self.job.metadata else {}
+        if self.job.fully_parallel:
+            options["sharded_strategy"] = _fully_parallel("Save")
         Path(folder).mkdir(parents=True, exist_ok=True)
         with forking():
             dist_checkpointing.save({**self.request(), "iteration": self.job.steps, **common}, str(folder), **options)
@@ -121,6 +142,8 @@ class Run:
         from megatron.core import dist_checkpointing
 
         request = self.request(**({"is_loading": True} if self.job.is_loading else {}))
+        if self.job.fully_parallel:
+            options["sharded_strategy"] = _fully_parallel("Load")
         state = dist_checkpointing.load(request, str(folder), **options)
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
@@ -134,7 +157,7 @@ class Run:
                 owners = group["params"]
                 if self.job.distributed:
                     owners = [*optimizer.model_fp32_groups[index], *optimizer.model_float16_groups[index]]
-                elif self.job.bf16:
+                elif self.job.bf16 or self.job.fp16:
                     owners = optimizer.float16_groups[index]
                 for owner, main in zip(owners, group["params"], strict=True):
                     start = optimizer._get_model_param_range_map(owner)["param"].start if self.job.distributed else 0
@@ -152,7 +175,7 @@ class Run:
             state["weights"] = owner.detach().view(-1)[span]
             steps.add(int(state.get("step", group.get("step") or 0)))
             groups.add((shardings[id(owner)].key, *map(group.get, ("wd_mult", "max_lr", "lr", "weight_decay"))))
-            for name in ("main", "weights", "exp_avg", "exp_avg_sq"):
+            for name in ("main", "weights", *(["momentum_buffer"] if self.job.sgd else ["exp_avg", "exp_avg_sq"])):
                 local = torch.full(owner.shape, torch.nan)
                 local.view(-1)[span] = state[name].detach().view(-1) if name in state else 0
                 entry = shardings[id(owner)]
@@ -169,6 +192,8 @@ class Run:
             box = whole[tuple(slice(start, start + size) for start, size in zip(offset, values.shape, strict=True))]
             box.copy_(torch.where(values.isnan(), box, values))
         steps, groups = (sorted({item for held in everyone for item in held[index]}) for index in (0, 1))
+        if self.job.fp16:
+            tensors["loss scale"] = self.optimizer.get_loss_scale().clone()
         return {"steps": steps, "groups": groups, "tensors": tensors}
 
     def finish(self):

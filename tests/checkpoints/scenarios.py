@@ -59,5 +59,17 @@ OTHERS = {
     "plain-tensor-to-data-parallel": _scenario(replace(PLAIN, layout="tp2"), layout="dp2"),
     "experts-joined": _scenario(Job(layout="ep2", moe=True), layout="dp2"),
     "plain-experts-divided": _scenario(replace(PLAIN, layout="dp2", moe=True), layout="ep2"),
+    "gpt2-to-tensor-parallel": _scenario(Job(architecture="gpt2", tied=True), layout="tp2"),
+    "qwen-to-tensor-parallel": _scenario(Job(architecture="qwen"), layout="tp2"),
+    "deepseek": _scenario(Job(architecture="deepseek", moe=True)),
+    "plain-deepseek-pipeline": _scenario(replace(PLAIN, architecture="deepseek", moe=True, layout="pp2"), layout="one"),
+    "fp16": _scenario(Job(fp16=True)),
+    "plain-fp16": _scenario(replace(PLAIN, fp16=True)),
+    "frozen": _scenario(Job(bf16=True, frozen="self_attention")),
+    "plain-frozen": _scenario(replace(PLAIN, bf16=True, frozen="self_attention")),
+    "plain-sgd": _scenario(replace(PLAIN, sgd=True)),
+    "plain-sgd-without-is-loading": _scenario(replace(PLAIN, sgd=True, bf16=True), is_loading=False),
+    "plain-sgd-unstepped": _scenario(replace(PLAIN, sgd=True, steps=0)),
+    "fully-parallel": _scenario(Job(layout="dp2", bf16=True, fully_parallel=True)),
 }
 SCENARIOS = {**DEFAULTS, **OTHERS}

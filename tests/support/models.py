@@ -15,7 +15,7 @@ def initialize(**layout):
     tensor_parallel.model_parallel_cuda_manual_seed(0)
 
 
-def config(**fields):
+def config(cls=None, **fields):
     from megatron.core import parallel_state
     from megatron.core.transformer import TransformerConfig
 
@@ -30,7 +30,7 @@ def config(**fields):
         "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
         "pipeline_model_parallel_size": parallel_state.get_pipeline_model_parallel_world_size(),
     }
-    return TransformerConfig(**{**defaults, **fields})
+    return (cls or TransformerConfig)(**{**defaults, **fields})
 
 
 def gpt(model_config=None, spec=None, **arguments):

@@ -39,10 +39,9 @@ class Request(dict[Any, Any]):
 
     @property
     def lacks_moments(self) -> bool:
-        """Before Adam's first step, and without `is_loading`, Megatron asks for no moments and so loads none."""
+        """Before the first step, and without `is_loading`, Megatron asks for no moments and so loads none."""
         inner = self.optimizer.optimizer
-        is_adam = "betas" in getattr(inner, "defaults", ())
-        return is_adam and not self._arguments.get("is_loading") and not any(inner.state.values())
+        return inner is not None and not self._arguments.get("is_loading") and not any(inner.state.values())
 
     def for_loading(self) -> Request:
         self.optimizer.optimizer.state.clear()  # the first request left empty entries, which would pass for state

@@ -11,13 +11,15 @@ import torch
 from mcompat.checkpoint import optimizers
 from mcompat.checkpoint.optimizers import BY_PARAMETER, FLATTENED, FORMAT, FORMATS, MIXED_PRECISION, PLAIN, Node
 from mcompat.checkpoint.stored import Checkpoint
-from mcompat.errors import UnsupportedError
+from mcompat.errors import UnsupportedError, UsageError
 from mcompat.runtime.checkpoint import param_groups
 from mcompat.runtime.checkpoint.distributed_state import SavedState
 from mcompat.runtime.checkpoint.request import Request
 
 _DISTRIBUTED_KEYS = ("optimizer", "grad_scaler", "param_state", FORMAT)
 _OWN_KEYS = {PLAIN: ("state", "param_groups"), MIXED_PRECISION: ("optimizer", "grad_scaler", optimizers.MAIN_GROUPS)}
+# What Adam and SGD allocate in their first step, and the setting by which a parameter group is known to have it.
+_MOMENTS = {"exp_avg": "betas", "exp_avg_sq": "betas", "momentum_buffer": "momentum"}
 _ABSENT = object()
 
 
@@ -48,6 +50,16 @@ def _unwrapped(value: Any) -> Any:
     return value.unwrap() if isinstance(value, LocalNonpersistentObject) else value
 
 
+def _is_moment(key: str) -> bool:
+    """Whether the key names optimizer state other than the main weights, whichever optimizer's it is."""
+    match = optimizers.PARAMETER_STATE.fullmatch(key)
+    return match["state"] not in optimizers.MAIN_WEIGHTS.values() if match else ".exp_avg" in key
+
+
+def _holds_moments(checkpoint: Checkpoint) -> bool:
+    return any(map(_is_moment, checkpoint.keys))
+
+
 class Resumption:
     """Made before Megatron loads anything. Megatron then loads `wanted`, and `finish` builds the node from that.
 
@@ -58,7 +70,7 @@ class Resumption:
         """`saved` is the node's own counterpart, or the whole chain if that was divided differently."""
         from megatron.core.dist_checkpointing.dict_utils import nested_values
 
-        if isinstance(node, Request) and node.lacks_moments and any(".exp_avg" in key for key in checkpoint.keys):
+        if isinstance(node, Request) and node.lacks_moments and _holds_moments(checkpoint):
             node = node.for_loading()
         self._request = node if isinstance(node, Request) and optimizers.kind_of(node) in FORMATS else None
         self._checkpoint, self._saved, self._where = checkpoint, saved, where
@@ -70,6 +82,10 @@ class Resumption:
                 f"and cannot be loaded into one of the kind {self._kind!r}"
             )
         entries = [entry for entry in nested_values(self._node) if _is_sharded(entry)]
+        if not isinstance(node, Request) and self._would_pass_over_moments(entries):
+            raise UsageError(
+                f"{where} has moments that this optimizer did not ask for; pass is_loading=True to its sharded_state_dict"
+            )
         self._other_format = self._in_other_format(self._request, entries) if self._request else None
         if self._other_format:
             self._other_format.check_layout()
@@ -80,6 +96,13 @@ class Resumption:
     @property
     def reads_by_itself(self) -> bool:
         return self._other_format is not None
+
+    def _would_pass_over_moments(self, entries: list[Any]) -> bool:
+        """For a copy of a request, which cannot be made again as the original can."""
+        if self._kind not in (*BY_PARAMETER, PLAIN, MIXED_PRECISION) or any(_is_moment(e.key) for e in entries):
+            return False
+        has_parameters = bool(entries) or any(group.get("params") for group in self._running_groups())
+        return has_parameters and _holds_moments(self._checkpoint)
 
     def _in_other_format(self, request: Request, entries: list[Any]) -> SavedState | None:
         matches = filter(None, (optimizers.OPTIMIZER_KEY.fullmatch(entry.key) for entry in entries))
@@ -99,21 +122,17 @@ class Resumption:
         return None
 
     def _never_allocated(self, entry: Any) -> bool:
-        """Adam allocates its moments, as zeros, in its first step. A checkpoint from before that has none."""
         match = optimizers.PARAMETER_STATE.fullmatch(entry.key)
-        if not match or match["state"] not in ("exp_avg", "exp_avg_sq"):
-            return False
-        return self._saved_before_first_step
+        return match is not None and match["state"] in self._unallocated
 
     @functools.cached_property
-    def _saved_before_first_step(self) -> bool:
+    def _unallocated(self) -> set[str]:
+        """Moments start as zeros in the first step, so a checkpoint from before that has none."""
         states = [optimizers.inner_state(node) for node in self._saved]
-        return (
-            all(states)
-            and all("betas" in group for state in states for group in state["param_groups"])
-            and param_groups.step_count(states, self._where) is None
-            and not any("optimizer.state.exp_avg" in key for key in self._checkpoint.keys)
-        )
+        if not all(states) or param_groups.step_count(states, self._where) or _holds_moments(self._checkpoint):
+            return set()
+        groups = [group for state in states for group in state["param_groups"]]
+        return {name for name, setting in _MOMENTS.items() if all(setting in group for group in groups)}
 
     def finish(self, loaded: dict[int, Any]) -> Node:
         def fill(value: Any) -> Any:
@@ -124,7 +143,7 @@ class Resumption:
 
         if self._other_format:
             node = {
-                "param_state": self._other_format.read(has_moments=not self._saved_before_first_step),
+                "param_state": self._other_format.read(has_moments="exp_avg" not in self._unallocated),
                 FORMAT: FLATTENED,
             }
             if self._saved_kind not in BY_PARAMETER:

@@ -1,10 +1,13 @@
 """Each fault of the optimizers' own methods, without its patch and with it."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
+from torch.distributed.checkpoint import CheckpointException
 
+from mcompat.errors import UsageError
 from mcompat.versions import matches
 from tests.checkpoints import job
 from tests.checkpoints.job import Job
@@ -109,3 +112,64 @@ def main_weights_are_their_parameters():
 def test_each_parameter_finds_its_own_state_when_some_stay_in_fp32():
     assert patched(main_weights_are_their_parameters)
     assert stock(main_weights_are_their_parameters) == matches(">=0.20")
+
+
+def test_sgd_gets_its_momentum_back(tmp_path):
+    sgd = Job(distributed=False, sgd=True)
+    forgetful = replace(sgd, is_loading=False)
+    expected = patched(job.uninterrupted, sgd, tmp_path)
+    for resumed in (sgd, forgetful):
+        job.assert_same_run(patched(job.resumed, resumed, tmp_path), expected)
+    with pytest.raises(TypeError, match="'NoneType' object is not callable"):
+        stock(job.resumed, sgd, tmp_path)
+    symptom = (KeyError, "state") if matches(">=0.12") else (AssertionError, r"momentum_buffer of \S+ is off by 1$")
+    with pytest.raises(symptom[0], match=symptom[1]):
+        job.assert_same_run(stock(job.resumed, forgetful, tmp_path), expected)
+
+
+@pytest.mark.parametrize(("sgd", "missing"), [(True, "exp_avg"), (False, "momentum_buffer")])
+def test_adam_and_sgd_do_not_take_each_others_state(sgd, missing, tmp_path):
+    patched(job.uninterrupted, Job(distributed=False, sgd=sgd), tmp_path)
+    with pytest.raises(CheckpointException, match=rf"optimizer\.state\.{missing}"):
+        patched(job.resumed, Job(distributed=False, sgd=not sgd, is_loading=False), tmp_path)
+
+
+def resume_with_another_optimizer(folder):
+    def allocate(inner, config):
+        for parameter in (parameter for group in inner.param_groups for parameter in group["params"]):
+            inner.state[parameter] = {"step": torch.tensor(0.0), "square_avg": torch.zeros_like(parameter)}
+
+    def build():
+        run = job.Run(Job(distributed=False, is_loading=False))
+        (outer,) = getattr(run.optimizer, "chained_optimizers", [run.optimizer])
+        adam = outer.optimizer
+        groups = [{key: group[key] for key in group.keys() - adam.defaults.keys()} for group in adam.param_groups]
+        outer.optimizer, outer.init_state_fn = torch.optim.RMSprop(groups), allocate
+        return run
+
+    saved, resumed = build(), build()
+    saved.train(0, 2)
+    saved.save(folder)
+    resumed.load(folder)
+    return saved.train(2, 2), resumed.train(2, 2)
+
+
+def test_any_optimizer_gets_its_state_without_is_loading(tmp_path):
+    uninterrupted, resumed = patched(resume_with_another_optimizer, tmp_path)
+    assert resumed == uninterrupted
+
+
+def resume_from_a_copied_request(copier, folder):
+    from megatron.core import dist_checkpointing
+
+    run = job.Run(copier)
+    request = run.request()
+    state = dist_checkpointing.load({**request, "optimizer": dict(request["optimizer"])}, str(folder))
+    run.optimizer.load_state_dict(state["optimizer"])
+
+
+def test_a_copied_request_that_asks_for_no_moments_is_refused(tmp_path):
+    plain = Job(distributed=False, bf16=True)
+    patched(job.uninterrupted, plain, tmp_path)
+    with pytest.raises(UsageError, match="pass is_loading=True"):
+        patched(resume_from_a_copied_request, plain, tmp_path)

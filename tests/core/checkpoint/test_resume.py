@@ -26,7 +26,7 @@ def test_the_resumed_run_is_the_uninterrupted_one(name, tmp_path):
     expected = save(scenario.saved, tmp_path)
     resumed = patched(job.resumed, scenario.resumed, tmp_path, ranks=scenario.resumed.ranks)[0]
     job.assert_same_run(resumed, expected, scenario.tolerance)
-    assert resumed["after"]["steps"] == [scenario.saved.steps + job.FURTHER_STEPS]
+    assert resumed["after"]["steps"] == [0 if scenario.saved.sgd else scenario.saved.steps + job.FURTHER_STEPS]
 
 
 @pytest.mark.parametrize("name", published.FIXTURES)
