@@ -84,7 +84,7 @@ class Resumption:
         entries = [entry for entry in nested_values(self._node) if _is_sharded(entry)]
         if not isinstance(node, Request) and self._would_pass_over_moments(entries):
             raise UsageError(
-                f"{where} has moments that this optimizer did not ask for; pass is_loading=True to its sharded_state_dict"
+                f"{where} has moments that were not asked for; pass is_loading=True to its sharded_state_dict"
             )
         self._other_format = self._in_other_format(self._request, entries) if self._request else None
         if self._other_format:
