@@ -107,6 +107,7 @@ _FILES = (
     "bridges.mbridge_tied_embeddings",
     "bridges.mbridge_local_layers",  # after strict loading, which has to see the translated names
     "bridges.mbridge_llama_scaling",
+    "bridges.mbridge_shared_expert_gate",
     "bridges.strict_loading",
     "bridges.load_arguments",
     "bridges.local_layers",
@@ -114,7 +115,7 @@ _FILES = (
     "bridges.rope_theta",
     "bridges.head_dim",
     "bridges.router_normalization",
-    "bridges.ignored_rope_scaling",
+    "bridges.ignored_config",
     "bridges.qwen3_vl_local_layers",
     "bridges.qwen3_vl_vision_output",
     "bridges.qwen3_vl_rotary",

@@ -1,7 +1,10 @@
 """No parameter goes unloaded unless the user has said that it may."""
 
+import shutil
+
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import mcompat
 from tests.bridges.drivers import (
@@ -10,8 +13,10 @@ from tests.bridges.drivers import (
     as_list,
     assert_exported,
     assert_round_trip,
+    distance,
     error_of,
     export,
+    logits,
     round_trip,
     run,
     run_without,
@@ -113,3 +118,29 @@ def test_a_refused_load_changes_nothing_and_a_partial_one_keeps_the_old_value(ch
 def test_bad_patterns(function, patterns):
     with pytest.raises(mcompat.UsageError, match="name patterns"):
         function(*patterns)
+
+
+BIAS = "model.layers.1.self_attn.o_proj.bias"
+
+
+def test_a_weight_that_no_parameter_takes_is_an_error_on_every_rank(checkpoint):
+    saved = checkpoint("qwen3", attention_bias=True)
+    assert distance(saved, run_without(PATCH, logits, saved)) > 0.1
+    first, last = run(error_of, round_trip, saved, pp=2, ranks=2)
+    assert first == last
+    for expected in ("UsageError", BIAS, "model.layers.0.self_attn.q_proj.bias", "mcompat.allow_partial_load("):
+        assert expected in first
+    assert BIAS not in dict(run(partially, saved, "*_proj.bias"))
+
+
+def test_a_fused_parameter_with_a_missing_part_leaves_no_weight_unused(checkpoint):
+    key = "model.layers.0.self_attn.k_proj.weight"
+    assert run(error_of, partially, checkpoint("qwen3", without=(key,)), key) is None
+
+
+def test_a_bias_of_zeros_and_a_layer_beyond_the_model_are_passed_over(checkpoint, tmp_path):
+    saved = checkpoint("qwen3")
+    shutil.copytree(saved.path, tmp_path, dirs_exist_ok=True)
+    extra = {BIAS: torch.zeros(32), "model.layers.2.eh_proj.weight": torch.ones(2, 2)}
+    save_file({**saved.weights, **extra}, tmp_path / "model.safetensors", metadata={"format": "pt"})
+    assert distance(saved, run(logits, saved._replace(path=str(tmp_path)))) < 1e-4

@@ -2,7 +2,8 @@
 
 Loads and exports now skip the value head and the parameters named to `mcompat.declare_unmapped`. Any other parameter
 with no mapping, and any missing weight that `mcompat.allow_partial_load` does not allow, raises one error on every
-rank before a weight is touched.
+rank before a weight is touched. So does a weight in a loaded layer that no parameter takes, which mbridge passes over
+without a word.
 
 It can go when mbridge can skip parameters by name.
 """

@@ -5,8 +5,9 @@ uninitialised memory. 0.8 raises for both, with no way to allow either.
 
 `build_conversion_tasks`, in subclasses too, now never returns None. It leaves out the value head and the parameters
 named to `mcompat.declare_unmapped`, by global name on every rank. Any other parameter with no mapping, and any missing
-weight that `mcompat.allow_partial_load` does not allow, raises one error. After either declaration, models are built
-with their weights initialised.
+weight that `mcompat.allow_partial_load` does not allow, raises one error. So does a weight in a loaded layer that no
+parameter takes, such as Qwen3's attention biases. After either declaration, models are built with their weights
+initialised.
 
 It can go when megatron-bridge is strict and can skip parameters by name.
 """
@@ -49,6 +50,8 @@ def check_weights(original: Function) -> Function:
             return built
         declarations.reject_missing(missing, getattr(hf_pretrained, "model_name_or_path", ""))
         if getattr(self, _LOADING, False):
+            if build := getattr(self, _BUILD, None):
+                build.whole = built
             return tasks.loadable(built, missing)
         # An export needs these parameters too, and the bridge gives a module only to those that it finds.
         source = hf_pretrained.state.source
@@ -77,6 +80,8 @@ def check_slots(original: Function) -> Function:
             names = self._megatron_global_param_names_all_pp_ranks(megatron_model)
             build.unmapped = tasks.empty_slots(built, names)
         declarations.reject_unmapped(set(build.unmapped) - set(map(tasks.name_of, filled)))
+        if getattr(self, _LOADING, False):
+            tasks.reject_unused([*filled, *build.whole], hf_pretrained)
         return filled
 
     return build_conversion_tasks

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from mcompat.errors import UsageError
+from mcompat.errors import MCompatWarning, UsageError
 
 _VALUE_HEAD = "output_layer.value_weight"
 _SHOWN = 40
@@ -25,10 +26,11 @@ def declare_unmapped(*patterns: str) -> None:
 
 
 def allow_partial_load(*patterns: str) -> None:
-    """Let the bridges load a checkpoint that lacks these weights. Their parameters keep the values that they have.
+    """Let the bridges load a checkpoint that lacks these weights, or that has them where the model does not.
 
-    A pattern is a Hugging Face name, with shell wildcards: "model.layers.3.*", or "*" for any. Weights that the
-    checkpoint has are still loaded. Call this on every rank, before building the model.
+    A pattern is a Hugging Face name, with shell wildcards: "model.layers.3.*", or "*" for any. A parameter whose
+    weight is missing keeps its value, and a weight that can be loaded still is. Call this on every rank, before
+    building the model.
     """
     _optional.update(_checked(patterns, "allow_partial_load"))
 
@@ -81,6 +83,18 @@ def reject_missing(missing: Mapping[str, Sequence[str]], checkpoint: object) -> 
             f"To load the rest, call mcompat.allow_partial_load({min(required)!r}, ...) "
             "on every rank before building the model. Wildcards are allowed."
         )
+
+
+def reject_unused(names: Collection[str], checkpoint: object, is_certain: bool) -> None:
+    if required := {name for name in names if not _matches(name, _optional)}:
+        message = (
+            f"The bridge maps no parameter to these weights of the checkpoint {checkpoint}:{_listed(required)}\n"
+            f"The model would compute without them. To allow that, call mcompat.allow_partial_load({min(required)!r}, "
+            "...) on every rank before building the model. Wildcards are allowed."
+        )
+        if is_certain:
+            raise UsageError(message)
+        warnings.warn(message, MCompatWarning, stacklevel=2)
 
 
 def report_partial_load(parameters: Collection[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mcompat.errors import UsageError
-from mcompat.runtime.bridges import declarations
+from mcompat.runtime.bridges import declarations, unused_weights
 from mcompat.runtime.bridges.local_names import fused_name, grouped_name
 from mcompat.runtime.bridges.model_view import unwrap, view
 
@@ -57,6 +57,7 @@ def convertible(bridge: Any, models: Any, path: str | None = None) -> list[Any]:
     if files is not None and not present:
         raise UsageError(f"{path} has no safetensors weights. mbridge reads no other format, and downloads none.")
     faults: dict[str, list[str]] = {}  # by global name, the weights missing; none for a parameter with no mapping
+    taken: set[str] = set()
     views = []
     for model in models:
         hidden: dict[str, None] = {}
@@ -64,6 +65,7 @@ def convertible(bridge: Any, models: Any, path: str | None = None) -> list[Any]:
         exported = dict(unwrap(model).named_parameters()) if files is None else names
         for local, name in names.items():
             hf_names = None if declarations.is_value_head(name) else _hf_names(bridge, name)
+            taken.update(hf_names or ())
             if hf_names is None:
                 hidden[local] = None
                 if local in exported and not (declarations.is_value_head(name) or declarations.is_declared(name)):
@@ -74,5 +76,8 @@ def convertible(bridge: Any, models: Any, path: str | None = None) -> list[Any]:
     faults = _from_all_ranks(bridge, faults)
     declarations.reject_unmapped([name for name, absent in faults.items() if not absent])
     declarations.reject_missing(faults, path)
+    if files is not None:
+        unused = unused_weights.find(present, taken, files.load_one_hf_weight)
+        unused_weights.reject(_from_all_ranks(bridge, {name: [] for name in unused}), path, bridge.hf_config)
     declarations.report_partial_load(faults)
     return views

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mcompat.runtime.bridges import declarations
+from mcompat.runtime.bridges import declarations, unused_weights
 
 
 @dataclass
@@ -15,6 +15,7 @@ class Build:
 
     names: list[str] | None = None  # every global name that needs a task
     unmapped: list[str] = field(default_factory=list)
+    whole: list[Any] = field(default_factory=list)  # the tasks before a partial load leaves some out
 
 
 def needing_tasks(bridge: Any, names: Sequence[str]) -> list[str]:
@@ -55,17 +56,33 @@ def _without_output_layer(names: Sequence[str]) -> list[str]:
     return [name for name in names if "output_layer" not in name]
 
 
+def _weights_of(task: Any) -> list[str]:
+    wanted = task.mapping.hf_param
+    return [wanted] if isinstance(wanted, str) else list(wanted.values())
+
+
+def _source_of(hf_pretrained: Any) -> Any:
+    return getattr(getattr(hf_pretrained, "state", None), "source", None)
+
+
+def reject_unused(tasks: Sequence[Any], hf_pretrained: Any) -> None:
+    """Every stage has every task, so all agree."""
+    if (source := _source_of(hf_pretrained)) is not None:
+        taken = {name for task in tasks if not is_empty(task) for name in _weights_of(task)}
+        unused = unused_weights.find(source.get_all_keys(), taken, hf_pretrained.state.__getitem__)
+        unused_weights.reject(unused, getattr(hf_pretrained, "model_name_or_path", ""), hf_pretrained.config)
+
+
 def missing_weights(tasks: Sequence[Any], hf_pretrained: Any) -> dict[str, list[str]]:
     """For each parameter, its weights that the checkpoint lacks. Every stage has every task, so all agree."""
-    source = getattr(getattr(hf_pretrained, "state", None), "source", None)
-    if source is None:
+    if (source := _source_of(hf_pretrained)) is None:
         return {}
     present, missing = set(source.get_all_keys()), {}
     for task in tasks:
-        if not is_empty(task) and not getattr(task.mapping, "allow_hf_name_mismatch", False):
-            wanted = task.mapping.hf_param
-            if absent := [n for n in ([wanted] if isinstance(wanted, str) else wanted.values()) if n not in present]:
-                missing[name_of(task)] = absent
+        if is_empty(task) or getattr(task.mapping, "allow_hf_name_mismatch", False):
+            continue
+        if absent := [name for name in _weights_of(task) if name not in present]:
+            missing[name_of(task)] = absent
     return missing
 
 
