@@ -75,6 +75,7 @@ _FILES = (
     "packed.latent",
     "packed.fused",
     "packed.fused_rope",
+    "packed.prediction",  # before mtp_without_labels, which skips the block where it cannot matter
     "optimizer.factory_keywords",
     "optimizer.conditions",
     "optimizer.overrides",
