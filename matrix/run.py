@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from pathlib import Path
 
 import nox
@@ -9,7 +11,12 @@ import nox
 from matrix.environments import ROOT
 
 # The checkout goes first on the path, so that child processes test it even if the environment is shared.
-ENV = {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": None}
+# Some tests build environments, with the uv that was installed beside nox.
+ENV = {
+    "PYTHONPATH": str(ROOT),
+    "PYTHONDONTWRITEBYTECODE": None,
+    "PATH": os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)]),
+}
 
 
 def python(session: nox.Session, interpreter: Path, *args: str) -> None:
