@@ -6,12 +6,16 @@ The two variants take turns. The ratio is the median over the rounds, shown with
 from __future__ import annotations
 
 import argparse
+import contextlib
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 
 Pairs = list[tuple[float, float]]
 
@@ -31,11 +35,8 @@ def interpreter(code: str) -> Callable[[], float]:
     return run
 
 
-def step_times(rounds: int) -> tuple[Pairs, bool]:
-    """The step time of the selftest's two-layer model without and with the patches, and whether all losses agree.
-
-    Both run in this process, with the patches switched in between: two processes differ by more than the effect.
-    """
+def serve_steps(connection: Connection, patched: bool) -> None:
+    """Train the selftest's two-layer model, a step for each request. Answers with the step's time and loss."""
     import torch
 
     import mcompat
@@ -44,30 +45,51 @@ def step_times(rounds: int) -> tuple[Pairs, bool]:
 
     os.environ["MCOMPAT_DEVICE"] = "cuda" if torch.cuda.is_available() else "cpu"
     fixes = [status.id for status in mcompat.apply() if status.id != "cpu-device"]
+    mcompat.apply(skip=[] if patched else fixes)
     torch.set_num_threads(1)
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     models.initialize(Layout())
-    tokens = models.random_tokens(64)
-
-    def variant(skip: list[str], losses: list[float]) -> Callable[[], float]:
-        mcompat.apply(skip=skip)
-        trainer = models.make_trainer(models.make_model())
-
-        def step() -> float:
-            began = time.perf_counter()
-            losses.extend(passes.language_model_losses(trainer, tokens, steps=1))
-            return time.perf_counter() - began
-
-        def run() -> float:
-            mcompat.apply(skip=skip)
-            return min(step() for _ in range(10))
-
-        return run
-
-    without, with_ = [], []
-    times = in_turns(variant(fixes, without), variant([], with_), rounds)
+    tokens, trainer = models.random_tokens(64), models.make_trainer(models.make_model())
+    while connection.recv():
+        began = time.perf_counter()
+        losses = passes.language_model_losses(trainer, tokens, steps=1)
+        connection.send((time.perf_counter() - began, losses))
     torch.distributed.destroy_process_group()
-    return times, without == with_
+
+
+@contextlib.contextmanager
+def trainer(patched: bool, losses: list[float]) -> Iterator[Callable[[], float]]:
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(target=serve_steps, args=(theirs, patched), daemon=True)
+    process.start()
+    theirs.close()
+
+    def step() -> float:
+        ours.send(True)
+        seconds, new = ours.recv()
+        losses.extend(new)
+        return seconds
+
+    yield step
+    ours.send(False)
+    process.join()
+
+
+def step_times(rounds: int) -> tuple[Pairs, bool]:
+    """Each round's median step without and with the patches, and whether all losses agree.
+
+    A machine's speed drifts within a second, so two processes alternate step by step. Two processes also differ by
+    more than the effect, so each round has new ones.
+    """
+    import torch  # noqa: F401  (once, before the forks)
+
+    pairs, without, with_ = [], [], []
+    for _ in range(rounds):
+        with trainer(False, without) as unpatched, trainer(True, with_) as patched:
+            steps = in_turns(unpatched, patched, 200)
+        baseline = statistics.median(first for first, _ in steps)
+        pairs.append((baseline, baseline * statistics.median(second / first for first, second in steps)))
+    return pairs, without == with_
 
 
 def report(what: str, pairs: Pairs, limit: float) -> None:
@@ -78,13 +100,15 @@ def report(what: str, pairs: Pairs, limit: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10, help="imports of Megatron; the cheap rows take many more")
+    parser.add_argument("--rounds", type=int, default=10, help="pairs of processes; the first row takes many more")
     rounds = parser.parse_args().rounds
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores differ too
+    warnings.simplefilter("ignore")
     report("import mcompat.auto", in_turns(interpreter("pass"), interpreter("import mcompat.auto"), 10 * rounds), 1.5)
     imports = [interpreter("import megatron.core"), interpreter("import mcompat.auto, megatron.core")]
     report("import megatron.core", in_turns(*imports, rounds), 1.03)
-    times, identical = step_times(6 * rounds)
+    times, identical = step_times(rounds)
     report("training step", times, 1.01)
     print("losses are", "bit-identical" if identical else "DIFFERENT")
     sys.exit(not identical)
