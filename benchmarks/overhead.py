@@ -1,6 +1,6 @@
 """What the patches cost, as ratios from one run: `python benchmarks/overhead.py`, with Megatron installed.
 
-The two variants take turns. The ratio is the median over the rounds, shown with its quartiles.
+The two variants take turns on one core. The ratio is the median over the rounds, shown with its quartiles.
 """
 
 from __future__ import annotations
@@ -33,6 +33,29 @@ def interpreter(code: str) -> Callable[[], float]:
         return time.perf_counter() - began
 
     return run
+
+
+def side_by_side(without: str, with_: str, rounds: int) -> Pairs:
+    """Each round's two CPU times. The programs share one core, and so meet the same drift in its speed.
+
+    CPython maps and unmaps memory whenever its call stack crosses a 16 kB boundary. Where the boundaries happen to
+    fall moves an import's time by several percent either way, so each round starts from another depth.
+    """
+
+    def start(code: str, depth: int) -> subprocess.Popen[bytes]:
+        code = f"def descend(depth):\n    descend(depth - 1) if depth else exec({code!r})\ndescend({depth})"
+        return subprocess.Popen([sys.executable, "-W", "ignore", "-c", code], stderr=subprocess.DEVNULL)
+
+    def cpu_seconds(process: subprocess.Popen[bytes]) -> float:
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            raise SystemExit(f"{process.args} ended with {process.returncode}")
+        return usage.ru_utime + usage.ru_stime
+
+    interpreter(with_)()  # compiles and caches the files
+    started = ((start(without, depth), start(with_, depth)) for depth in range(0, 160, max(160 // rounds, 1)))
+    return [(cpu_seconds(first), cpu_seconds(second)) for first, second in started]
 
 
 def serve_steps(connection: Connection, patched: bool) -> None:
@@ -106,8 +129,8 @@ def main() -> None:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores differ too
     warnings.simplefilter("ignore")
     report("import mcompat.auto", in_turns(interpreter("pass"), interpreter("import mcompat.auto"), 10 * rounds), 1.5)
-    imports = [interpreter("import megatron.core"), interpreter("import mcompat.auto, megatron.core")]
-    report("import megatron.core", in_turns(*imports, rounds), 1.03)
+    imports = side_by_side("import megatron.core", "import mcompat.auto, megatron.core", rounds)
+    report("import megatron.core", imports, 1.03)
     times, identical = step_times(rounds)
     report("training step", times, 1.01)
     print("losses are", "bit-identical" if identical else "DIFFERENT")

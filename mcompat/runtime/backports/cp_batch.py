@@ -25,10 +25,10 @@ def translating(original: Function) -> Function:
         flag_by_position = bool(rest) and isinstance(rest[0], int)
         if flag_by_position and own_flag:
             return original(batch, *rest, **_without_foreign(kwargs))
-        has_flag = flag_by_position or not kwargs.keys().isdisjoint(_FLAGS)
+        has_flag = flag_by_position or any(flag in kwargs for flag in _FLAGS)
         if flag_by_position:
             kwargs["is_hybrid_cp"], rest = rest[0], rest[1:]
-        kwargs.update(zip(_AFTER_THE_FLAG, rest, strict=False))
+        kwargs.update({_AFTER_THE_FLAG[index]: value for index, value in enumerate(rest)})
         kwargs = _without_foreign(kwargs)
         if batch.get("cu_seqlens") is not None and bool(own_flag) != has_flag:
             releases: dict[str, Any] = {"since": "0.18"} if has_flag else {"why": "pass the flag that 0.18 added"}

@@ -44,11 +44,37 @@ def _scatter_dense(original: Function) -> Function:
     return scatter
 
 
+def _reduce_each_part(original: Function) -> Function:
+    """On an older torch, such as 2.6, gloo cannot reduce and scatter a list."""
+
+    def reduce_scatter(
+        output: Any,
+        input_list: Any,
+        op: Any = torch.distributed.ReduceOp.SUM,
+        group: Any = None,
+        async_op: bool = False,
+    ) -> Any:
+        try:
+            return original(output, input_list, op, group, async_op)
+        except RuntimeError as error:
+            if async_op or "does not support reduce_scatter" not in str(error):
+                raise
+        for rank, part in enumerate(input_list):
+            total = part.detach().clone(memory_format=torch.contiguous_format)
+            torch.distributed.all_reduce(total, op, group)
+            if rank == torch.distributed.get_rank(group):
+                output.detach().copy_(total.view(output.shape))
+        return None
+
+    return reduce_scatter
+
+
 _WRAPPERS = {
     "init_process_group": _use_gloo,
     "new_group": _use_gloo,
     "barrier": _ignore_device_ids,
     "scatter": _scatter_dense,
+    "reduce_scatter": _reduce_each_part,
 }
 
 

@@ -45,7 +45,8 @@ def _redirect_first_argument(original: Function) -> Function:
             args = (on_cpu(args[0]), *args[1:])
         if "device" in kwargs:
             kwargs["device"] = on_cpu(kwargs["device"])
-        return original(self, *args, **kwargs)
+        # Bound first, because torch.compile in 2.6 fails on a call of the bare method of a C type.
+        return original.__get__(self)(*args, **kwargs)
 
     return method
 
