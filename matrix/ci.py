@@ -16,12 +16,14 @@ import nox
 from matrix.environments import ROOT
 
 _NOX = (sys.executable, "-m", "nox", "--noxfile", str(ROOT / "noxfile.py"))
+_LONG = ("checkpoints", "core", "selftests")  # started first, so that no core is idle at the end
 _PYTEST_SUMMARY = re.compile(r"^=* ?\d+ (?:passed|failed).* in [\d.]+s", re.MULTILINE)
 
 
 def _sessions() -> list[str]:
     listing = subprocess.run([*_NOX, "--list", "--json", "--tags", "ci"], capture_output=True, text=True, check=True)
-    return [entry["session"] for entry in json.loads(listing.stdout)]
+    entries = sorted(json.loads(listing.stdout), key=lambda entry: entry["name"] not in _LONG)
+    return [entry["session"] for entry in entries]
 
 
 def _run(name: str) -> collections.Counter[str]:

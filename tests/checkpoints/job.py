@@ -29,6 +29,7 @@ class Job:
     bf16: bool = False
     fp16: bool = False
     architecture: str = "llama"
+    ffn: int = 60  # so that buckets end in padding
     moe: bool = False
     frozen: str | None = None  # parameters with this in their name do not train
     sgd: bool = False
@@ -85,7 +86,7 @@ class Run:
         dtype = torch.bfloat16 if job.bf16 else torch.float16 if job.fp16 else torch.float32
         precision = {"bf16": job.bf16, "fp16": job.fp16, "params_dtype": dtype}
         fields = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu, "pipeline_dtype": dtype}
-        fields["ffn_hidden_size"] = 60  # so that buckets end in padding
+        fields["ffn_hidden_size"] = job.ffn
         if job.moe:
             fields.update(num_moe_experts=2, moe_token_dispatcher_type="alltoall", **LAYOUTS[job.layout])
         self.job = job

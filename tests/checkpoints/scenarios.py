@@ -54,7 +54,8 @@ OTHERS = {
     "buckets-to-one": _scenario(Job(layout="dp2", buckets=True, format="dp_reshardable"), layout="one", format=None),
     "buckets-to-buckets": _scenario(Job(layout="dp2", bf16=True, format="dp_reshardable")),
     "gathered": _scenario(Job(layout="dp2", buckets=True, format="dp_zero_gather_scatter"), format=None),
-    "pipeline": _scenario(Job(layout="pp2", tied=True)),
+    # Up to 0.12, the bucket before a tied embedding cannot end in padding.
+    "pipeline": _scenario(Job(layout="pp2", tied=True, ffn=64)),
     "plain-pipeline-critic": _scenario(replace(PLAIN, layout="pp2", bf16=True, critic=True)),
     "plain-tensor-to-data-parallel": _scenario(replace(PLAIN, layout="tp2"), layout="dp2"),
     "experts-joined": _scenario(Job(layout="ep2", moe=True), layout="dp2"),

@@ -92,7 +92,7 @@ def _call(original: Function | None, own: Any, given: dict[str, Any]) -> tuple[A
 def _named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     if unknown := kwargs.keys() - set(_ARGUMENTS[len(args) :]):
         raise TypeError(f"roll_tensor() got unexpected keyword arguments {sorted(unknown)}")
-    return {**dict(zip(_ARGUMENTS, args, strict=False)), **kwargs}
+    return {_ARGUMENTS[index]: value for index, value in enumerate(args)} | kwargs
 
 
 def roll_tensor(tensor: Any, shifts: int = -1, dims: int = -1, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
