@@ -85,6 +85,7 @@ _FILES = (
     "timers.no_sync",
     "upstream.offload_fp32",
     "upstream.expert_bias_mask",
+    "upstream.mtp_gather",
     "upstream.mtp_without_labels",
     "upstream.mtp_without_te",
     "upstream.cp_loss_scale",

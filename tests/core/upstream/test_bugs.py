@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from mcompat.versions import matches
 from tests.core.upstream.builders import predicting_gpt
 from tests.support import models
 from tests.support.processes import patched, stock
@@ -115,3 +116,17 @@ def test_prediction_heads_train_without_transformer_engine():
     (inferred, _, _), learns = patched(without_labels, 1)
     torch.testing.assert_close(inferred, stock(without_labels, None)[0][0])
     assert learns
+
+
+def prediction_gradient(ranks):
+    models.initialize(tensor_model_parallel_size=ranks)
+    model, batch = predicting_gpt(1), models.batch()
+    model(**batch, labels=batch["input_ids"], loss_mask=torch.ones(batch["input_ids"].shape)).mean().backward()
+    return model.mtp.layers[0].enorm.weight.grad
+
+
+@pytest.mark.core(">=0.12,<0.14")
+def test_the_prediction_gradient_does_not_depend_on_tensor_parallelism():
+    expected = stock(prediction_gradient, 1)
+    torch.testing.assert_close(patched(prediction_gradient, 2, ranks=2)[0], expected)
+    torch.testing.assert_close(stock(prediction_gradient, 2, ranks=2)[0], expected * (2 if matches("<0.13") else 1))
