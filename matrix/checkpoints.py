@@ -40,7 +40,7 @@ def _pairs(session: nox.Session, sources: Mapping[str, Sequence[str]], scenarios
 @nox.session(tags=["ci"])
 def checkpoints(session: nox.Session) -> None:
     """The `mcompat checkpoint` commands, and a pair of releases across each change of format, in each direction."""
-    run.pytest(session, environments.core("0.16.1"), "tests/checkpoints/commands")
+    run.pytest(session, environments.core("0.16.1"), "tests/distcp")
     _pairs(session, _BOUNDARIES, _IN_CI)
 
 

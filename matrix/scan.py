@@ -42,4 +42,4 @@ def api(session: nox.Session) -> None:
     """Rebuild the scanner's API data and check the patches' targets. Takes `-- --check` or `-- --changes VERSION`."""
     named = [word for argument in session.posargs for word in argument.split("=") if word[:1].isdigit()]
     wheels = _wheels(session, [f"megatron-core=={release}" for release in named or CORE_RELEASES])
-    run.python(session, _python(), "-m", "mcompat.scan.generate", str(wheels), *session.posargs)
+    run.python(session, _python(), "-m", "matrix.api_data.generate", str(wheels), *session.posargs)

@@ -16,23 +16,23 @@ if TYPE_CHECKING:
     from mcompat.errors import PatchError as PatchError
     from mcompat.errors import UnsupportedError as UnsupportedError
     from mcompat.errors import UsageError as UsageError
-    from mcompat.runtime.bridges.declarations import allow_partial_load as allow_partial_load
-    from mcompat.runtime.bridges.declarations import declare_unmapped as declare_unmapped
-    from mcompat.runtime.ranks import check_ranks as check_ranks
-    from mcompat.runtime.value_head import attach_value_head as attach_value_head
-    from mcompat.runtime.value_head_files import load_value_head as load_value_head
-    from mcompat.runtime.value_head_files import save_value_head as save_value_head
+    from mcompat.ranks import check_ranks as check_ranks
+    from mcompat.value_head.files import load_value_head as load_value_head
+    from mcompat.value_head.files import save_value_head as save_value_head
+    from mcompat.value_head.head import attach_value_head as attach_value_head
+    from mcompat.weights import allow_partial_load as allow_partial_load
+    from mcompat.weights import declare_unmapped as declare_unmapped
 
 _HOMES = {
     "apply": "mcompat._api",
     "revert": "mcompat._api",
     "status": "mcompat._api",
-    "attach_value_head": "mcompat.runtime.value_head",
-    "save_value_head": "mcompat.runtime.value_head_files",
-    "load_value_head": "mcompat.runtime.value_head_files",
-    "check_ranks": "mcompat.runtime.ranks",
-    "declare_unmapped": "mcompat.runtime.bridges.declarations",
-    "allow_partial_load": "mcompat.runtime.bridges.declarations",
+    "attach_value_head": "mcompat.value_head.head",
+    "save_value_head": "mcompat.value_head.files",
+    "load_value_head": "mcompat.value_head.files",
+    "check_ranks": "mcompat.ranks",
+    "declare_unmapped": "mcompat.weights",
+    "allow_partial_load": "mcompat.weights",
     "PatchStatus": "mcompat.engine.status",
     "MCompatError": "mcompat.errors",
     "MCompatWarning": "mcompat.errors",

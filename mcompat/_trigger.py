@@ -3,11 +3,21 @@
 import os
 import sys
 
-OFF = ("", "0", "false", "no", "off")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 DEVICE_ONLY = "device"  # the MCOMPAT_AUTO value that the CPU device hands to child processes
 
 _PACKAGES = ("megatron", "mbridge")
 _SETTINGS = ("MCOMPAT_DISABLE", "MCOMPAT_ENABLE", "MCOMPAT_DEVICE")
+
+
+def _start(device_only: bool) -> "Any":
+    """The one call up to the engine, made by name so that this module stays the cheap one."""
+    api = __import__("mcompat._api", fromlist=["start"])
+    api.start(device_only)
+    return api.ENGINE
 
 
 class _Trigger:
@@ -18,11 +28,9 @@ class _Trigger:
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
         if name.partition(".")[0] not in self.packages:
             return None
-        from mcompat import _api
-
-        _api.start(self.device_only)
+        engine = _start(self.device_only)
         # This import has already walked past the head of sys.meta_path, where the engine's finder now sits.
-        return _api.ENGINE.finder.find_spec(name, path, target)  # type: ignore[arg-type]
+        return engine.finder.find_spec(name, path, target)
 
 
 def disarm() -> None:
@@ -45,6 +53,4 @@ def arm() -> None:
     """Start now if there is something to patch or a setting to check; otherwise wait."""
     wait_for_import()
     if any(name in sys.modules for name in _PACKAGES) or any(os.environ.get(name) for name in _SETTINGS):
-        from mcompat import _api
-
-        _api.start()
+        _start(device_only=False)

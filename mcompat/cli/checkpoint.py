@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from mcompat.errors import UsageError
 
 if TYPE_CHECKING:
-    from mcompat.checkpoint.summary import Summary, Tensors, Verdict
+    from mcompat.distcp.summary import Summary, Tensors, Verdict
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -108,7 +108,7 @@ def _progress(total: int) -> Iterator[Callable[[int], object]]:
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    from mcompat.checkpoint.summary import summarize
+    from mcompat.distcp.summary import summarize
 
     try:
         summary = summarize(args.folder, args.allow)
@@ -122,7 +122,7 @@ def _inspect(args: argparse.Namespace) -> int:
 
 
 def _convert(args: argparse.Namespace) -> int:
-    from mcompat.checkpoint.convert import convert
+    from mcompat.distcp.convert import convert
 
     # A scheduler's SIGTERM then unwinds like Ctrl-C, which removes the partial copy.
     previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

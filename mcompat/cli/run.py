@@ -13,7 +13,7 @@ from mcompat.engine.selection import Selection
 from mcompat.errors import UsageError
 from mcompat.patches.manifest import PATCHES
 
-_SITE_HOOK = str(Path(__file__).resolve().parent.parent / "runtime" / "site_hook")
+_SITE_HOOK = str(Path(__file__).resolve().parent / "site_hook")
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # as in a shell
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from mcompat._trigger import OFF
+from mcompat._settings import OFF
 from mcompat.engine.patch import Patch
 from mcompat.errors import UsageError
 

@@ -1,4 +1,4 @@
-"""The API of each tested release, as mcompat/scan/generate.py read it from the wheels.
+"""The API of each tested release, as matrix/api_data/generate.py read it from the wheels.
 
 The file maps each module to its entries, and each entry to its forms: `[releases as a bit mask, *record]`. The entry
 "" is the module itself, "C.x" a member of class C, and "C#x" an attribute that only C's instances have.

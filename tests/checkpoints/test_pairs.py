@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from mcompat.checkpoint.summary import summarize
 from mcompat.cli import main
+from mcompat.distcp.summary import summarize
 from mcompat.versions import installed, matches
 from tests.checkpoints import job
 from tests.checkpoints.scenarios import SCENARIOS

@@ -2,8 +2,9 @@ import shutil
 
 import pytest
 
-from mcompat.scan import api, changes, generate
-from mcompat.scan.wheels import read_wheel
+from matrix.api_data import changes, generate
+from matrix.api_data.wheels import read_wheel
+from mcompat.scan import api
 from mcompat.versions.table import CORE_RELEASES
 
 OLDEST = CORE_RELEASES[0]

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from mcompat._trigger import OFF
+from mcompat._settings import OFF
 from mcompat.doctor.environment import Environment
 from mcompat.doctor.records import Finding
 from mcompat.versions.differences import DIFFERENCES

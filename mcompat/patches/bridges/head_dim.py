@@ -15,7 +15,7 @@ from mcompat.patches.bridges._targets import AUTO_BRIDGE, megatron_bridge
 
 
 def copy_head_dim(original: Function) -> Function:
-    from mcompat.runtime.bridges.hf_config import config_of, text_config
+    from mcompat.patches.bridges.impl.hf_config import config_of, text_config
 
     def to_megatron_provider(self: Any, *args: Any, **kwargs: Any) -> Any:
         provider = original(self, *args, **kwargs)

@@ -16,7 +16,7 @@ from mcompat.patches.bridges._targets import AUTO_BRIDGE, LLM_BRIDGE, MBRIDGE, M
 
 
 def for_mbridge(original: Function) -> Function:
-    from mcompat.runtime.bridges.ignored_fields import warn_of_ignored
+    from mcompat.patches.bridges.impl.ignored_fields import warn_of_ignored
 
     def _model_provider(self: Any, *args: Any, **kwargs: Any) -> Any:
         warn_of_ignored(self.hf_config, {**vars(self.config), **self._get_gptmodel_args()})
@@ -26,8 +26,8 @@ def for_mbridge(original: Function) -> Function:
 
 
 def for_megatron_bridge(original: Function) -> Function:
-    from mcompat.runtime.bridges.hf_config import config_of
-    from mcompat.runtime.bridges.ignored_fields import warn_of_ignored
+    from mcompat.patches.bridges.impl.hf_config import config_of
+    from mcompat.patches.bridges.impl.ignored_fields import warn_of_ignored
 
     def to_megatron_provider(self: Any, *args: Any, **kwargs: Any) -> Any:
         provider = original(self, *args, **kwargs)

@@ -28,7 +28,7 @@ _BEFORE_LOCAL_EXPERTS = megatron_bridge("<0.5")
 
 def build_for_provider(original: Function) -> Function:
     def transformer_engine_layer_spec(config: Any) -> Any:
-        from mcompat.runtime.bridges.local_layers import layer_spec
+        from mcompat.patches.bridges.impl.local_layers import layer_spec
 
         config.moe_grouped_gemm = False
         return layer_spec(config.normalization, config.num_moe_experts, config.qk_layernorm)
@@ -40,8 +40,8 @@ def build_blocks(original: Function) -> Function:
     """Some families ask Megatron for a block spec themselves."""
 
     def provide(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.bridges.local_layers import block_spec
-        from mcompat.runtime.bridges.shadow import attribute
+        from mcompat.patches.bridges.impl.local_layers import block_spec
+        from mcompat.patches.bridges.impl.shadow import attribute
 
         spec = self.transformer_layer_spec
         if not isinstance(spec, partial) or getattr(spec.func, "__name__", "") != "get_gpt_decoder_block_spec":
@@ -54,7 +54,7 @@ def build_blocks(original: Function) -> Function:
 
 def name_the_cause(original: Function) -> Function:
     def _create_model(model_provider: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.bridges.stand_ins import needs
+        from mcompat.patches.bridges.impl.stand_ins import needs
 
         try:
             return original(model_provider, *args, **kwargs)
@@ -71,8 +71,8 @@ def build_for_builder(original: Function) -> Function:
     def build_model(self: Any, *args: Any, **kwargs: Any) -> Any:
         from megatron.training.models.gpt import default_layer_spec
 
-        from mcompat.runtime.bridges.local_layers import keep_causal
-        from mcompat.runtime.bridges.shadow import attribute
+        from mcompat.patches.bridges.impl.local_layers import keep_causal
+        from mcompat.patches.bridges.impl.shadow import attribute
 
         config = self._model_config
         if config.transformer_layer_spec is not None or config.transformer.transformer_impl != "transformer_engine":
@@ -92,7 +92,7 @@ def build_for_builder(original: Function) -> Function:
 
 def turn_off_fusions(original: Function) -> Function:
     def finalize(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.bridges.local_layers import unfused
+        from mcompat.patches.bridges.impl.local_layers import unfused
 
         for name, value in unfused(vars(self)).items():
             setattr(self, name, value)
@@ -103,7 +103,7 @@ def turn_off_fusions(original: Function) -> Function:
 
 def mark_shards(original: Function) -> Function:
     def _create_model(*args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.bridges import local_layers
+        from mcompat.patches.bridges.impl import local_layers
 
         chunks = original(*args, **kwargs)
         for chunk in chunks:
@@ -114,7 +114,7 @@ def mark_shards(original: Function) -> Function:
 
 
 def fall_back_on_te_names(original: Function) -> Function:
-    from mcompat.runtime.bridges.local_names import fused_name, grouped_name
+    from mcompat.patches.bridges.impl.local_names import fused_name, grouped_name
 
     def megatron_to_hf_lookup(self: Any, megatron_param_name: str) -> Any:
         mapping = original(self, megatron_param_name)
@@ -127,7 +127,7 @@ def fall_back_on_te_names(original: Function) -> Function:
 
 def prefer_grouped_names(original: Function) -> Function:
     """Only under its grouped name can an expert be gathered from other ranks."""
-    from mcompat.runtime.bridges.local_names import grouped_name
+    from mcompat.patches.bridges.impl.local_names import grouped_name
 
     def megatron_to_hf_lookup(self: Any, megatron_param_name: str) -> Any:
         grouped = grouped_name(megatron_param_name)
@@ -149,7 +149,7 @@ def find_ungrouped(original: Function) -> Function:
 
 
 def number_experts_globally(original: Function) -> Function:
-    from mcompat.runtime.bridges.local_names import shift_expert
+    from mcompat.patches.bridges.impl.local_names import shift_expert
 
     def _megatron_local_name_to_global(models: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
         name = original(models, config, *args, **kwargs)

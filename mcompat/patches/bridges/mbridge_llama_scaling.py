@@ -17,7 +17,7 @@ _FIXED = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_positio
 
 
 def read_rope_type(original: Function) -> Function:
-    from mcompat.runtime.bridges.hf_config import rope_type
+    from mcompat.patches.bridges.impl.hf_config import rope_type
 
     def _get_gptmodel_args(self: Any) -> Any:
         arguments, scaling = original(self), self.hf_config.rope_scaling

@@ -17,7 +17,7 @@ from mcompat.patches.bridges._targets import BRIDGE, LLM_BRIDGE, MBRIDGE, withou
 
 def build_local(original: Function) -> Function:
     def get_gpt_decoder_block_spec(config: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.bridges.local_layers import block_spec
+        from mcompat.patches.bridges.impl.local_layers import block_spec
 
         return block_spec(config, **kwargs)
 
@@ -26,8 +26,8 @@ def build_local(original: Function) -> Function:
 
 def turn_off_fusions(original: Function) -> Function:
     def _build_base_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.bridges.local_layers import unfused
-        from mcompat.runtime.bridges.shadow import attribute
+        from mcompat.patches.bridges.impl.local_layers import unfused
+        from mcompat.patches.bridges.impl.shadow import attribute
 
         # The first two are the method's own defaults, and `extra_args` wins over everything.
         changes = unfused({"masked_softmax_fusion": True, "normalization": "RMSNorm", **kwargs, **self.extra_args})
@@ -39,7 +39,7 @@ def turn_off_fusions(original: Function) -> Function:
 
 def rename(original: Function) -> Function:
     def convert(self: Any, models: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.bridges.mbridge_weights import with_te_names
+        from mcompat.patches.bridges.impl.mbridge_weights import with_te_names
 
         return original(self, [with_te_names(self, model) for model in models], *args, **kwargs)
 

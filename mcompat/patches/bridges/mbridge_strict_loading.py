@@ -18,7 +18,7 @@ from mcompat.patches.bridges._targets import BRIDGE, MBRIDGE
 
 def check_load(original: Function) -> Function:
     def load_weights(self: Any, models: Any, weights_path: str, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.bridges.mbridge_weights import convertible
+        from mcompat.patches.bridges.impl.mbridge_weights import convertible
 
         return original(self, convertible(self, models, weights_path), weights_path, *args, **kwargs)
 
@@ -27,7 +27,7 @@ def check_load(original: Function) -> Function:
 
 def check_export(original: Function) -> Function:
     def export_weights(self: Any, models: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.bridges.mbridge_weights import convertible
+        from mcompat.patches.bridges.impl.mbridge_weights import convertible
 
         yield from original(self, convertible(self, models), *args, **kwargs)
 

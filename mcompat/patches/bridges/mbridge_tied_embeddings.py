@@ -30,7 +30,7 @@ def own_table(original: Function) -> Function:
 
 
 def _head_has_embedding_name(bridge: Any, model: Any) -> bool:
-    from mcompat.runtime.bridges.model_view import unwrap
+    from mcompat.patches.bridges.impl.model_view import unwrap
 
     table, layer = bridge._DIRECT_MAPPING, getattr(unwrap(model), "output_layer", None)
     weight = None if layer is None else dict(layer.named_parameters()).get("weight")
@@ -39,7 +39,7 @@ def _head_has_embedding_name(bridge: Any, model: Any) -> bool:
 
 def load_tied(original: Function) -> Function:
     def load_weights(self: Any, models: Any, weights_path: str, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.bridges.model_view import view
+        from mcompat.patches.bridges.impl.model_view import view
 
         table = self._DIRECT_MAPPING
         tied = getattr(self.hf_config, "tie_word_embeddings", False) and table.keys() >= {_OUTPUT, _EMBEDDING}

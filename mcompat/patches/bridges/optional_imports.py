@@ -20,7 +20,7 @@ _MAMBA_KERNELS = "megatron.core.inference.contexts.attention_context.triton.tens
 
 def stand_ins(module: str, when: dict[str, str] | None = None, needed: Probe = without_te) -> Action:
     def context() -> AbstractContextManager[None]:
-        from mcompat.runtime.bridges.stand_ins import importing
+        from mcompat.patches.bridges.impl.stand_ins import importing
 
         return importing(module)
 

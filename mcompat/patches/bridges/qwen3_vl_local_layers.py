@@ -17,7 +17,7 @@ from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, without_te
 
 def build_local(original: Function) -> Function:
     def spec(*args: Any, num_experts: int | None = None, qk_layernorm: bool = False, **kwargs: Any) -> Any:
-        from mcompat.runtime.bridges.local_layers import layer_spec
+        from mcompat.patches.bridges.impl.local_layers import layer_spec
 
         return layer_spec("RMSNorm", num_experts, qk_layernorm)
 
@@ -26,7 +26,7 @@ def build_local(original: Function) -> Function:
 
 def refuse_vision_tower(original: Function) -> Function:
     def spec(*args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.bridges.stand_ins import needs
+        from mcompat.patches.bridges.impl.stand_ins import needs
 
         needs("From megatron-bridge 0.4, the vision tower of Qwen3-VL")
 

@@ -26,7 +26,7 @@ def accepting_keywords(serve: Function) -> Callable[[Function], Function]:
     """`serve` gets the module, a call for its table, whether the batch is packed, and the asked and global places."""
 
     def make(original: Function) -> Function:
-        from mcompat.runtime.rotary import read_request
+        from mcompat.patches.rotary.impl.tables import read_request
 
         def forward(
             self: Any,
@@ -58,8 +58,8 @@ def for_uncut_tables(rotary: Any, table: Function, packed: bool, asked: Place, d
 
 @accepting_keywords
 def for_cut_tables(rotary: Any, table: Function, packed: bool, asked: Place, default: Place) -> Any:
-    from mcompat.runtime.bridges.shadow import attribute
-    from mcompat.runtime.rotary import share_of
+    from mcompat.patches.bridges.impl.shadow import attribute
+    from mcompat.patches.rotary.impl.tables import share_of
 
     if getattr(rotary, "is_thd_format", False) or (asked == default and not (packed and default[1] > 1)):
         return table()

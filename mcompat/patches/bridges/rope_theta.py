@@ -20,7 +20,7 @@ from mcompat.patches.bridges._targets import AUTO_BRIDGE, BRIDGE, MBRIDGE, MODEL
 
 def reading(find_config: Function) -> Callable[[Function], Function]:
     def make(original: Function) -> Function:
-        from mcompat.runtime.bridges.hf_config import as_in_transformers_4
+        from mcompat.patches.bridges.impl.hf_config import as_in_transformers_4
 
         def method(*args: Any, **kwargs: Any) -> Any:
             with as_in_transformers_4(find_config(*args, **kwargs)):

@@ -30,7 +30,7 @@ def for_mbridge(original: Function) -> Function:
 
 
 def for_megatron_bridge(original: Function) -> Function:
-    from mcompat.runtime.bridges.hf_config import config_of
+    from mcompat.patches.bridges.impl.hf_config import config_of
 
     def to_megatron_provider(self: Any, *args: Any, **kwargs: Any) -> Any:
         provider = original(self, *args, **kwargs)

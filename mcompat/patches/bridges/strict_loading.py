@@ -26,7 +26,7 @@ _STRICT_UPSTREAM = megatron_bridge(">=0.8")
 
 
 def skip_declared(original: Function) -> Function:
-    from mcompat.runtime.bridges.tasks import needing_tasks
+    from mcompat.patches.bridges.impl.tasks import needing_tasks
 
     def _megatron_global_param_names_all_pp_ranks(self: Any, *args: Any, **kwargs: Any) -> Any:
         names = needing_tasks(self, original(self, *args, **kwargs))
@@ -38,8 +38,9 @@ def skip_declared(original: Function) -> Function:
 
 
 def check_weights(original: Function) -> Function:
-    from mcompat.runtime.bridges import declarations, tasks
-    from mcompat.runtime.bridges.shadow import attribute
+    from mcompat import weights as declarations
+    from mcompat.patches.bridges.impl import tasks
+    from mcompat.patches.bridges.impl.shadow import attribute
 
     def build_conversion_tasks(self: Any, hf_pretrained: Any, *args: Any, **kwargs: Any) -> Any:
         built = original(self, hf_pretrained, *args, **kwargs)
@@ -64,8 +65,9 @@ def check_weights(original: Function) -> Function:
 
 def check_slots(original: Function) -> Function:
     """Only the outermost call judges, because an override may fill the slots that its base left empty."""
-    from mcompat.runtime.bridges import declarations, tasks
-    from mcompat.runtime.bridges.shadow import attribute
+    from mcompat import weights as declarations
+    from mcompat.patches.bridges.impl import tasks
+    from mcompat.patches.bridges.impl.shadow import attribute
 
     def build_conversion_tasks(self: Any, hf_pretrained: Any, megatron_model: Any, *args: Any, **kwargs: Any) -> Any:
         if hasattr(self, _BUILD):
@@ -104,7 +106,8 @@ def check_every_class(base: type, journal: Journal) -> None:
 
 
 def explain_unmapped(original: Function) -> Function:
-    from mcompat.runtime.bridges import declarations, tasks
+    from mcompat import weights as declarations
+    from mcompat.patches.bridges.impl import tasks
 
     def _validate_conversion_mappings(
         self: Any, mapping_registry: Any, global_param_names: Any, hf_keys: Any = None
@@ -120,7 +123,7 @@ def explain_unmapped(original: Function) -> Function:
 
 
 def mark_load(original: Function) -> Function:
-    from mcompat.runtime.bridges.shadow import attribute
+    from mcompat.patches.bridges.impl.shadow import attribute
 
     def load_weights_hf_to_megatron(self: Any, *args: Any, **kwargs: Any) -> Any:
         with attribute(self, _LOADING, True):
@@ -130,7 +133,7 @@ def mark_load(original: Function) -> Function:
 
 
 def mark_stream(original: Function) -> Function:
-    from mcompat.runtime.bridges.shadow import attribute
+    from mcompat.patches.bridges.impl.shadow import attribute
 
     def stream_weights_hf_to_megatron(
         self: Any, hf_pretrained: Any, megatron_model: Any, conversion_tasks: Any = None, *args: Any, **kwargs: Any
@@ -146,7 +149,7 @@ def mark_stream(original: Function) -> Function:
 
 def initialize(original: Function) -> Function:
     """The bridge turns initialisation off for a model that it is about to load."""
-    from mcompat.runtime.bridges.declarations import any_declared
+    from mcompat.weights import any_declared
 
     def build(*args: Any, **kwargs: Any) -> Any:
         if any_declared():

@@ -15,7 +15,7 @@ from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, MODEL_BRIDGE
 
 
 def spare_the_head(original: Function) -> Function:
-    from mcompat.runtime.bridges.declarations import is_value_head
+    from mcompat.weights import is_value_head
 
     def _broadcast_shared_embeddings(self: Any, megatron_model: Any) -> Any:
         # The load has just gathered these from all stages.

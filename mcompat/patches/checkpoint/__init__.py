@@ -1,1 +1,21 @@
-"""Distributed checkpoints."""
+"""Saving and resuming."""
+
+FILES = (
+    "resiliency",
+    "async_save",
+    "save_strategy",
+    "write_item",
+    "numpy_product",
+    "shape_records",
+    "plan_validator",
+    "index_class",
+    "harmless_types",
+    "embedded_common",
+    "adam_step",
+    "sgd_momentum",
+    "bucket_padding",
+    "mixed_dtypes",
+    "content_metadata",
+    "optimizer_format",  # after content_metadata, whose keywords it uses
+    "resume",
+)

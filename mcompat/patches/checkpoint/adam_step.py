@@ -22,7 +22,7 @@ from mcompat.engine import Function, Patch, always, wrap
 
 def allocate_before_first_step(original: Function) -> Function:
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.checkpoint import torch_adam
+        from mcompat.patches.checkpoint.impl import torch_adam
 
         torch_adam.allocate_state(self.optimizer)
         return original(self, *args, **kwargs)
@@ -32,7 +32,7 @@ def allocate_before_first_step(original: Function) -> Function:
 
 def count_for_each_parameter(original: Function) -> Function:
     def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.checkpoint import torch_adam
+        from mcompat.patches.checkpoint.impl import torch_adam
 
         result = original(self, *args, **kwargs)
         if self.optimizer is not None:
@@ -46,7 +46,7 @@ def keep_restored_step(original: Function) -> Function:
     def _set_main_param_and_optimizer_states(self: Any, model_param: Any, tensors: Any) -> Any:
         import torch
 
-        from mcompat.runtime.checkpoint import torch_adam
+        from mcompat.patches.checkpoint.impl import torch_adam
 
         with torch.no_grad():
             return original(self, model_param, torch_adam.with_running_step(self, model_param, tensors))

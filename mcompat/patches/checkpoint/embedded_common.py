@@ -16,7 +16,7 @@ def read_from_either_place(original: Function) -> Function:
     signature = signature_of(original)
 
     def load_common(*args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.checkpoint.common_state import embedded_common_state
+        from mcompat.patches.checkpoint.impl.common_state import embedded_common_state
 
         state = embedded_common_state(signature.bind(*args, **kwargs).arguments["checkpoint_dir"])
         return original(*args, **kwargs) if state is None else state

@@ -25,8 +25,8 @@ def allow_harmless_types(original: Function) -> Function:
             path = Path(signature.bind(*args, **kwargs).arguments["checkpoint_dir"], "common.pt")
             if not path.is_file():
                 raise
-        from mcompat.checkpoint.archive import Extent
-        from mcompat.runtime.checkpoint.common_state import allowing_harmless_types
+        from mcompat.distcp.archive import Extent
+        from mcompat.patches.checkpoint.impl.common_state import allowing_harmless_types
 
         with allowing_harmless_types(Extent.whole(path)):
             return original(*args, **kwargs)

@@ -19,7 +19,7 @@ def use_writable_format(original: Function) -> Function:
     signature = signature_of(original)
 
     def sharded_state_dict(*args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.checkpoint import formats
+        from mcompat.patches.checkpoint.impl import formats
 
         call = signature.bind(*args, **kwargs)
         formats.choose(call.arguments)
@@ -32,7 +32,7 @@ def record_written_format(original: Function) -> Function:
     signature = signature_of(original)
 
     def save(*args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.checkpoint import formats
+        from mcompat.patches.checkpoint.impl import formats
 
         # Patches beneath this one accept keywords that the signature does not show.
         others = {name: kwargs.pop(name) for name in kwargs.keys() - signature.parameters.keys()}

@@ -26,7 +26,7 @@ def load_any_layout(original: Function) -> Function:
     later_parameters = list(signature_of(original).parameters)[2:]
 
     def load(sharded_state_dict: Any, checkpoint_dir: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.checkpoint.load import load
+        from mcompat.patches.checkpoint.impl.load import load
 
         def megatron_load(request: Any) -> Any:
             return original(request, checkpoint_dir, *args, **kwargs)
@@ -40,7 +40,7 @@ def load_any_layout(original: Function) -> Function:
 
 def hide_what_is_read_otherwise(original: Function) -> Function:
     def load_sharded_metadata(*args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.checkpoint.load import left_to_megatron
+        from mcompat.patches.checkpoint.impl.load import left_to_megatron
 
         return left_to_megatron(original(*args, **kwargs))
 
@@ -51,7 +51,7 @@ def remember_origin(original: Function) -> Function:
     signature = signature_of(original)
 
     def sharded_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.runtime.checkpoint.request import Request
+        from mcompat.patches.checkpoint.impl.request import Request
 
         if hasattr(self, "ddp_config") and not getattr(self, "gbuf_ranges", None):  # FSDP keeps its state elsewhere
             return original(self, *args, **kwargs)

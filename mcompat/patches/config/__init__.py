@@ -1,1 +1,6 @@
-"""Fields of configs, and keywords and structure of layer specs."""
+"""`TransformerConfig`, and the fields that other releases' configs have."""
+
+FILES = (
+    "transformer_fields",
+    "picklable",
+)

@@ -1,1 +1,3 @@
-"""Where the program runs."""
+"""The device that Megatron runs on."""
+
+FILES = ("cpu",)

@@ -15,14 +15,14 @@ from mcompat.engine.selection import CPU_DEVICE
 
 
 def redirect_torch(torch: Any, journal: Journal) -> None:
-    from mcompat.runtime.cpu_device import cuda_api, distributed, tensors
+    from mcompat.patches.device.impl import cuda_api, distributed, tensors
 
     for part in (tensors, cuda_api, distributed):
         part.install(journal)
 
 
 def share_generator(random: Any, journal: Journal) -> None:
-    from mcompat.runtime.cpu_device import megatron_rng
+    from mcompat.patches.device.impl import megatron_rng
 
     megatron_rng.install(random, journal)
 
@@ -42,7 +42,7 @@ def convert_on_host(original: Function) -> Function:
 
 def read_index_as_cpu(torch: Any) -> Overlay:
     """`torch.device` and `torch.Generator` are C types that cannot be redirected for everyone."""
-    from mcompat.runtime.cpu_device.tensors import on_cpu
+    from mcompat.patches.device.impl.tensors import on_cpu
 
     return Overlay(
         torch,

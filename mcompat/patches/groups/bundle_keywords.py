@@ -45,7 +45,7 @@ _TABLE = [
 
 def accept_bundles(callee: str, since: str) -> Callable[[Function], Function]:
     def make(original: Function) -> Function:
-        from mcompat.runtime.groups.keywords import KEYWORDS, accepted_by, translate
+        from mcompat.patches.groups.impl.keywords import KEYWORDS, accepted_by, translate
 
         accepted = accepted_by(original)
         foreign = KEYWORDS - accepted

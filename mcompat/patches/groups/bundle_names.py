@@ -18,7 +18,7 @@ from mcompat.engine.actions import load
 _MODULE = "megatron.core.process_groups_config"
 _NEW, _MODEL = "ProcessGroupCollection", "ModelCommProcessGroups"
 _OLD = (_MODEL, "GradCommProcessGroups", "GradFinalizeProcessGroups")
-_BACKPORT = f"mcompat.runtime.groups.bundle:{_NEW}"
+_BACKPORT = f"mcompat.patches.groups.impl.bundle:{_NEW}"
 _OWNERS = (
     "megatron.core.models.common.language_module.language_module:LanguageModule",
     "megatron.core.transformer.transformer_block:TransformerBlock",
@@ -38,7 +38,7 @@ class Fallback:
 
 
 def _groups_in_use() -> Fallback:
-    return Fallback(load("mcompat.runtime.groups.bundle:collection_of"))
+    return Fallback(load("mcompat.patches.groups.impl.bundle:collection_of"))
 
 
 def _the_collection() -> Fallback:

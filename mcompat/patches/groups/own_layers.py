@@ -25,7 +25,7 @@ def _keywords(constructor: Function) -> Collection[str] | None:
 
 
 def fit_keywords(original: Function) -> Function:
-    from mcompat.runtime.groups.keywords import KEYWORDS, translate
+    from mcompat.patches.groups.impl.keywords import KEYWORDS, translate
 
     def build_module(*args: Any, **kwargs: Any) -> Any:
         cls: Any = args and getattr(args[0], "module", args[0])

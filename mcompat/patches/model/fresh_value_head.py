@@ -27,7 +27,7 @@ def _fitted_to(checkpoint_dir: Any, state: Any) -> Any:
     from megatron.core.dist_checkpointing import LocalNonpersistentObject, load_tensors_metadata
     from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 
-    from mcompat.runtime.value_head import refuse_bias
+    from mcompat.value_head.head import refuse_bias
 
     if not any(map(_is_head, nested_values(state))):
         return state
@@ -49,7 +49,7 @@ def _fitted_to(checkpoint_dir: Any, state: Any) -> Any:
 
 def keep_head_if_absent(original: Function) -> Function:
     def load(sharded_state_dict: Any, checkpoint_dir: Any, *args: Any, **kwargs: Any) -> Any:
-        if "mcompat.runtime.value_head" in sys.modules:
+        if "mcompat.value_head.head" in sys.modules:
             sharded_state_dict = _fitted_to(checkpoint_dir, sharded_state_dict)
         return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
 

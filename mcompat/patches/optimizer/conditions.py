@@ -48,7 +48,7 @@ def is_old_call(parameters: Sequence[str], args: Sequence[Any], kwargs: dict[str
 def translate(values: dict[str, Any]) -> None:
     from megatron.core.optimizer import OptimizerConfig, get_standard_config_overrides
 
-    from mcompat.runtime.param_groups import overrides_for
+    from mcompat.patches.optimizer.impl.param_groups import overrides_for
 
     no_decay, scale_lr, lr_mult = (values.pop(name, None) for name in CONDITIONS)
     lr_mult = 1.0 if lr_mult is None or scale_lr is None else lr_mult

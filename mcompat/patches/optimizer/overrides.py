@@ -54,7 +54,7 @@ def is_new_call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 
 def call_with_condition(name: str, original: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    from mcompat.runtime.param_groups import OverridesAsCondition
+    from mcompat.patches.optimizer.impl.param_groups import OverridesAsCondition
 
     values = {**NEUTRAL, **dict(zip(NEW_PARAMETERS[name][: len(args)], args, strict=True)), **kwargs}
     overrides, config = values.pop("config_overrides", None), values["config"]
@@ -135,7 +135,7 @@ PATCH = Patch(
             for n in NEW_PARAMETERS
         ),
         *(
-            add(f"{module}:{name}", functools.partial(load, f"mcompat.runtime.param_overrides:{name}"))
+            add(f"{module}:{name}", functools.partial(load, f"mcompat.patches.optimizer.impl.param_overrides:{name}"))
             for module, names in SUPPLIED.items()
             for name in names
         ),

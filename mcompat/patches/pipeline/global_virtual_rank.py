@@ -21,7 +21,7 @@ from mcompat.patches.pipeline import _targets as targets
 
 
 def in_predicate(original: Function) -> Function:
-    from mcompat.runtime.pipeline.position import parallel_state
+    from mcompat.patches.pipeline.impl.position import parallel_state
 
     def predicate(ignore_virtual: bool | None = None, vp_stage: int | None = None) -> Any:
         if ignore_virtual is None:
@@ -35,7 +35,7 @@ def in_predicate(original: Function) -> Function:
 
 
 def fill_stage(original: Function) -> Function:
-    from mcompat.runtime.pipeline.position import parallel_state
+    from mcompat.patches.pipeline.impl.position import parallel_state
 
     names = list(signature_of(original).parameters)
     config_at, stage_at = names.index("config"), names.index("vp_stage")
@@ -54,7 +54,7 @@ def fill_stage(original: Function) -> Function:
 
 
 def publish_stage(original: Function) -> Function:
-    from mcompat.runtime.pipeline.position import at_vp_stage
+    from mcompat.patches.pipeline.impl.position import at_vp_stage
 
     def forward_step(*args: Any, **kwargs: Any) -> Any:
         with at_vp_stage(kwargs.get("vp_stage")):

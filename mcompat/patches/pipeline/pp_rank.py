@@ -20,7 +20,7 @@ from mcompat.patches.pipeline import _targets as targets
 
 def honour(position: int) -> Callable[[Function], Function]:
     def make(original: Function) -> Function:
-        from mcompat.runtime.pipeline.position import at_pp_rank
+        from mcompat.patches.pipeline.impl.position import at_pp_rank
 
         native = "pp_rank" in signature_of(original).parameters
 

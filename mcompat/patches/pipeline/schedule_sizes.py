@@ -13,7 +13,7 @@ _TARGET = "megatron.core.pipeline_parallel.schedules:get_forward_backward_func"
 
 
 def accept_sizes(original: Function) -> Function:
-    from mcompat.runtime.pipeline.position import with_sizes
+    from mcompat.patches.pipeline.impl.position import with_sizes
 
     def get_forward_backward_func(pp_size: int | None = None, vp_size: int | None = None) -> Any:
         if pp_size is None and vp_size is None:

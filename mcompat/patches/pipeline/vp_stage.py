@@ -25,7 +25,7 @@ _MAINTAIN_THE_GLOBAL_RANK = ("megatron.core", "megatron.training", "megatron.leg
 
 
 def in_predicate(original: Function) -> Function:
-    from mcompat.runtime.pipeline.position import at_vp_stage, explicit_chunks
+    from mcompat.patches.pipeline.impl.position import at_vp_stage, explicit_chunks
 
     def predicate(ignore_virtual: bool | None = None, vp_stage: int | None = None) -> Any:
         if ignore_virtual is None:
@@ -43,7 +43,7 @@ def in_predicate(original: Function) -> Function:
 
 def in_function(position: int) -> Callable[[Function], Function]:
     def make(original: Function) -> Function:
-        from mcompat.runtime.pipeline.position import at_vp_stage
+        from mcompat.patches.pipeline.impl.position import at_vp_stage
 
         def function(*args: Any, vp_stage: int | None = None, **kwargs: Any) -> Any:
             args, vp_stage = targets.take(args, position, vp_stage)
@@ -56,7 +56,7 @@ def in_function(position: int) -> Callable[[Function], Function]:
 
 
 def in_forward_step(original: Function) -> Function:
-    from mcompat.runtime.pipeline.position import at_vp_stage
+    from mcompat.patches.pipeline.impl.position import at_vp_stage
 
     def forward_step(*args: Any, vp_stage: int | None = None, **kwargs: Any) -> Any:
         if vp_stage is None:
@@ -68,7 +68,7 @@ def in_forward_step(original: Function) -> Function:
 
 
 def in_constructor(original: Function) -> Function:
-    from mcompat.runtime.pipeline.position import at_vp_stage, enclosing_stage, explicit_chunks, parallel_state
+    from mcompat.patches.pipeline.impl.position import at_vp_stage, enclosing_stage, explicit_chunks, parallel_state
 
     def __init__(self: Any, *args: Any, vp_stage: int | None = None, **kwargs: Any) -> None:
         if vp_stage not in (None, parallel_state().get_virtual_pipeline_model_parallel_rank() or 0):
@@ -84,7 +84,7 @@ def in_constructor(original: Function) -> Function:
 
 
 def at_own_stage(original: Function) -> Function:
-    from mcompat.runtime.pipeline.position import at_vp_stage
+    from mcompat.patches.pipeline.impl.position import at_vp_stage
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         vp_stage = vars(self).get("vp_stage")

@@ -1,1 +1,7 @@
-"""Rotary embeddings."""
+"""Rotary position embeddings."""
+
+FILES = (
+    "keywords",
+    "helper_group",
+    "latent_default",
+)

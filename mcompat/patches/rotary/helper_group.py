@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Patch, lacks_parameter, refuse, wrap
-from mcompat.patches.packed._shared import Argument
+from mcompat.patches.attention._shared import Argument
 
 _TARGETS = [
     f"megatron.core.models.common.embeddings.rope_utils:{name}"

@@ -32,7 +32,7 @@ _KEYWORDS = ("packed_seq", "cp_group", "packed_seq_params")
 
 
 def allow_whole_tables(original: Function) -> Function:
-    from mcompat.runtime.rotary import scope
+    from mcompat.patches.rotary.impl.tables import scope
 
     def get_pos_emb_on_this_cp_rank(pos_emb: Any, *args: Any, **kwargs: Any) -> Any:
         return pos_emb if scope.whole_tables else original(pos_emb, *args, **kwargs)
@@ -41,7 +41,7 @@ def allow_whole_tables(original: Function) -> Function:
 
 
 def translate_for_lengths(original: Function) -> Function:
-    from mcompat.runtime.rotary import read_request, share_of, whole_tables
+    from mcompat.patches.rotary.impl.tables import read_request, share_of, whole_tables
 
     native = signature_of(original).parameters
 
@@ -79,7 +79,7 @@ def translate_for_lengths(original: Function) -> Function:
 
 
 def translate_for_positions(original: Function) -> Function:
-    from mcompat.runtime.rotary import read_request, share_of, whole_tables
+    from mcompat.patches.rotary.impl.tables import read_request, share_of, whole_tables
 
     native = signature_of(original).parameters
     # mcore-bridge's own `forward` never cuts: its callers pass positions that are this rank's share already.

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, wrap
-from mcompat.patches.packed._shared import Argument
+from mcompat.patches.attention._shared import Argument
 
 _KEYWORD = "mla_rotary_interleaved"
 

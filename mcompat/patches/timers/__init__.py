@@ -1,1 +1,7 @@
 """Timers."""
+
+FILES = (
+    "step_arguments",
+    "old_module",
+    "no_sync",
+)

@@ -9,9 +9,12 @@ import torch
 import mcompat
 from mcompat import UnsupportedError
 from mcompat.engine.actions import load
-from mcompat.patches.config import ddp_fields, neutral_values, optimizer_fields, packed_seq_fields, transformer_fields
+from mcompat.patches.attention import packed_seq_fields
+from mcompat.patches.config import neutral_values, transformer_fields
 from mcompat.patches.config.neutral_fields import is_among
 from mcompat.patches.config.neutral_values import Inert, OneOf
+from mcompat.patches.distributed import ddp_fields
+from mcompat.patches.optimizer import fields as optimizer_fields
 from mcompat.versions import installed, matches
 from tests.support import models
 from tests.support.processes import patched, stock

@@ -2,9 +2,10 @@
 
 import pytest
 
+from matrix.api_data import changes
 from mcompat.engine import Patch, add, alias, alias_module, provide_module, wrap
 from mcompat.patches.manifest import PATCHES
-from mcompat.scan import api, changes
+from mcompat.scan import api
 
 UTILS = "megatron.core.utils"
 IMPORT = f"from {UTILS} import unwrap_model\nunwrap_model(1)"

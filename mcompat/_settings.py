@@ -1,0 +1,3 @@
+"""The MCOMPAT_* variables."""
+
+OFF = ("", "0", "false", "no", "off")

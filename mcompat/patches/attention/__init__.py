@@ -1,0 +1,14 @@
+"""Attention: packed sequences, context parallelism and latent attention."""
+
+FILES = (
+    "latent_without_te",
+    "helpers",
+    "latent_max_position",
+    "packed_seq_fields",
+    "packed",
+    "context_parallel",
+    "latent",
+    "fused",
+    "fused_rope",
+    "latent_softmax_scale",
+)

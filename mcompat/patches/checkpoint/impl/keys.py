@@ -1,0 +1,63 @@
+"""Find what a model asks for under the name that the saving release, or its layer spec, gave it."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from mcompat.distcp.optimizers import OPTIMIZER_KEY
+from mcompat.distcp.stored import Checkpoint
+from mcompat.errors import UsageError
+
+# A norm as a module of its own, and the same norm fused into the linear layer after it.
+_NORMS = (
+    (".input_layernorm.", ".self_attention.linear_qkv.layer_norm_"),
+    (".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_"),
+    (".self_attention.q_layernorm.", ".self_attention.linear_q_up_proj.layer_norm_"),
+    (".self_attention.kv_layernorm.", ".self_attention.linear_kv_up_proj.layer_norm_"),
+)
+_CHAINS = ("", "chained_0.", "chained_1.", "chained_2.")
+
+
+def _spellings(key: str) -> Iterator[str]:
+    names = [key, *(key.replace(a, b) for pair in _NORMS for a, b in (pair, pair[::-1]) if a in key)]
+    for name in names:
+        if (match := OPTIMIZER_KEY.fullmatch(name)) and match["rest"].startswith("state."):
+            yield from (f"{match['scope']}{chain}optimizer.{match['rest']}" for chain in _CHAINS)
+        else:
+            yield name
+
+
+def stored_key(checkpoint: Checkpoint, key: str) -> str | None:
+    """The checkpoint's name for `key`, or None if it has none."""
+    if key in checkpoint.keys:
+        return key
+    found = [name for name in _spellings(key) if name in checkpoint.keys]
+    if len(found) > 1:
+        raise UsageError(f"{checkpoint.folder} has no {key}, and it could be any of {', '.join(found)}")
+    return found[0] if found else None
+
+
+def with_stored_keys(checkpoint: Checkpoint, request: Any, supply_extra_state: bool) -> Any:
+    """A copy of a sharded state dictionary that uses the checkpoint's names."""
+    from megatron.core.dist_checkpointing import mapping
+    from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
+
+    def rename(value: Any) -> Any:
+        if isinstance(value, mapping.ShardedTensorFactory):
+            build = value.build_fn
+            return dataclasses.replace(value, build_fn=lambda *args: dict_list_map_outplace(rename, build(*args)))
+        if isinstance(value, mapping.ShardedTensor) and (key := stored_key(checkpoint, value.key)) and key != value.key:
+            logging.getLogger("mcompat").debug("loading %s from %s", value.key, key)
+            return dataclasses.replace(value, key=key)
+        return mapping.LocalNonpersistentObject(None) if supply_extra_state and is_absent_and_empty(value) else value
+
+    def is_absent_and_empty(value: Any) -> bool:
+        # Which modules have an empty `_extra_state` varies with the release and the spec. It is no state at all.
+        is_empty = isinstance(value, mapping.ShardedObject) and value.data is None
+        return is_empty and value.key.endswith("._extra_state") and value.key not in stems
+
+    stems = {key.partition("/")[0] for key in checkpoint.keys}
+    return dict_list_map_outplace(rename, request)

@@ -1,0 +1,7 @@
+"""The data-parallel wrappers, and the reduction of gradients."""
+
+FILES = (
+    "fsdp_class",
+    "main_grad_attr",
+    "ddp_fields",
+)

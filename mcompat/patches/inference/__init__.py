@@ -1,0 +1,8 @@
+"""Inference contexts and engines."""
+
+FILES = (
+    "unified_memory",
+    "memory_saver",
+    "engine_names",
+    "context",
+)

@@ -1,0 +1,12 @@
+"""Layer specs, linear layers and norms."""
+
+FILES = (
+    "without_apex",
+    "helpers",
+    "star_imports",
+    "spec_keywords",
+    "partial_specs",
+    "fc1_stride",
+    "spec_normalization",
+    "torch_norm",
+)

@@ -1,0 +1,12 @@
+"""Routers, experts and their losses."""
+
+FILES = (
+    "without_triton",
+    "helpers",
+    "router_dtype",
+    "shared_expert_gate",
+    "router_keywords",
+    "router_without_te",
+    "expert_width",
+    "expert_bias_mask",
+)

@@ -1,1 +1,0 @@
-"""Names and arguments that were added, moved or removed."""

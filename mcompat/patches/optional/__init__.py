@@ -1,1 +1,0 @@
-"""Optional packages that are absent or old."""

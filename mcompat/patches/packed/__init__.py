@@ -1,1 +1,0 @@
-"""Packed sequences and context parallelism in the local attention."""

@@ -1,0 +1,6 @@
+"""Activation recomputation."""
+
+FILES = (
+    "names",
+    "modules",
+)

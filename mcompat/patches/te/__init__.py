@@ -1,0 +1,3 @@
+"""TransformerEngine, and FP8."""
+
+FILES = ("names",)

@@ -1,0 +1,8 @@
+"""`megatron.training`, and tokenizers."""
+
+FILES = (
+    "tokenizer_names",
+    "arguments",
+    "flags",
+    "vocab_padding",
+)

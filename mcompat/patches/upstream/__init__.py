@@ -1,1 +1,0 @@
-"""Upstream bugs, and opt-in alignments of numbers."""

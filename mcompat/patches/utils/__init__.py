@@ -1,0 +1,7 @@
+"""`megatron.core.utils` and its neighbours."""
+
+FILES = (
+    "helpers",
+    "stand_ins",
+    "cp_batch",
+)

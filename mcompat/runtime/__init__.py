@@ -1,1 +1,0 @@
-"""Code that patches install and users call. May import torch; loaded only on use."""
