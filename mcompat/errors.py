@@ -18,4 +18,4 @@ class UnsupportedError(MCompatError, NotImplementedError):
 
 
 class MCompatWarning(UserWarning):
-    """A patch failed, or the installed release is untested."""
+    """A patch failed or changed a number, or the installed release is untested."""

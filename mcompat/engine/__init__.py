@@ -3,6 +3,7 @@
 from mcompat.engine.actions import add, alias, around_import, custom, replace, wrap
 from mcompat.engine.journal import Journal
 from mcompat.engine.modules import alias_module, provide_module
+from mcompat.engine.notices import corrected, warn_once
 from mcompat.engine.patch import Action, Function, Patch
 from mcompat.engine.probes import all_of, always, has_parameter, lacks_parameter, mentions, not_, package_absent
 from mcompat.engine.refusal import refuse
@@ -19,6 +20,7 @@ __all__ = [
     "all_of",
     "always",
     "around_import",
+    "corrected",
     "custom",
     "has_parameter",
     "lacks_parameter",
@@ -29,5 +31,6 @@ __all__ = [
     "refuse",
     "replace",
     "signature_of",
+    "warn_once",
     "wrap",
 ]

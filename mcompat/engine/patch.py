@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from mcompat.engine.journal import Journal
 
 Function = Callable[..., Any]
 Probe = Callable[[Any], bool]
+# Unpatched, the program stops with an error; runs and is wrong; or runs under another convention.
+Kind = Literal["compatibility", "correction", "alignment"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,7 @@ class Patch:
     when: Mapping[str, str]  # package name to version range; "" is any version
     actions: Sequence[Action]
     opt_in: bool = False
+    kind: Kind = "compatibility"
     # What the patch makes work, for `mcompat scan`, where the actions' targets do not say it all:
     # "module:name", "module:Class.attribute" or "module:function(keyword)".
     covers: Sequence[str] = ()

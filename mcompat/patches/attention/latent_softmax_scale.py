@@ -33,5 +33,6 @@ PATCH = Patch(
     symptom="MLA logits differ from transformers' when mscale and mscale_all_dim differ",
     when={"megatron-core": ">=0.11,<0.14"},
     opt_in=True,
+    kind="alignment",
     actions=[wrap(f"{MODULE}:MultiLatentAttention.__init__", scale_by_all_dim, needed=always)],
 )

@@ -54,5 +54,6 @@ PATCH = Patch(
     symptom="Gradients under context parallelism differ from later releases' by a factor of the group's size",
     when={"megatron-core": ">=0.11,<0.13"},
     opt_in=True,
+    kind="alignment",
     actions=[wrap("megatron.core.pipeline_parallel.schedules:forward_step", align)],
 )
