@@ -70,10 +70,13 @@ def refused():
     model, params, heads = batches.build(), batches.params([3, 5]), torch.zeros(8, 4, 16)
     mask = torch.zeros(1, 1, 8, 8, dtype=torch.bool)
     mask[..., 5, 4] = True
+    prefix = torch.ones_like(mask).triu(1)
+    prefix[..., 3, 4] = False
     calls = {
         "qkv_format='bshd'": lambda: run(model, batches.params([3, 5], qkv_format="bshd")),
         "cu_seqlens_kv": lambda: run(model, batches.params([3, 5], cu_seqlens_kv=torch.tensor([0, 4, 8]))),
         "attention_mask that hides": lambda: run(model, params, mask=mask),
+        "shows later": lambda: run(model, params, mask=prefix),
         "KV cache": lambda: run(model, params, inference_params=InferenceParams(1, 8)),
         "attention_bias": lambda: core_of(model)(heads, heads, heads, None, None, mask, params),
         "arbitrary": lambda: core_of(model)(heads, heads, heads, None, AttnMaskType.arbitrary, None, params),

@@ -72,7 +72,8 @@ def packed(module: Any, query: Any, key: Any, value: Any, mask: Any, mask_type: 
     boundaries.check_tokens(layout, *query.shape[:-2])
     boundaries.check_tokens(layout, *key.shape[:-2])
     if mask is not None and not masks.is_redundant(mask, layout, causal, module.layer_number):
-        refuse("an attention_mask that hides keys within a packed sequence", why="pass attention_mask=None")
+        why = "within a packed sequence only the layer's mask type is obeyed; pass attention_mask=None, or do not pack"
+        refuse("an attention_mask that hides keys, or shows later ones, in a packed batch", why=why)
     if query.dim() == 4:  # multi-latent attention keeps the batch axis on 0.11 and 0.12
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
     return _attend(module, query, key, value, layout, causal).flatten(1)

@@ -32,17 +32,21 @@ def is_plain_causal(mask: Any, layout: Layout, layer: int) -> bool:
 
 
 def is_redundant(mask: Any, layout: Layout, causal: bool, layer: int) -> bool:
-    """Whether `mask` hides only keys that a packed batch's boundaries hide already."""
+    """Whether, within each packed sequence, `mask` hides and shows the same keys as the layer's mask type."""
 
     def check() -> bool:
         if mask.dtype != torch.bool:
             return False
-        if mask.dim() < 2 or mask.shape[-1] != mask.shape[-2]:
+        if mask.dim() < 2 or mask.shape[-2] == 1:  # a padding mask, which says nothing about order
             return not mask.any()
+        if mask.shape[-1] != mask.shape[-2]:
+            return not causal and not mask.any()
         blocks = [mask]
         if mask.shape[-1] == layout.total:
             spans = [slice(slot.start, slot.start + slot.length) for slot in layout.slots]
             blocks = [mask[..., span, span] for span in spans]
-        return not torch.stack([(block.tril() if causal else block).any() for block in blocks]).any()
+        if causal:
+            blocks = [block != torch.ones_like(block).triu(1) for block in blocks]
+        return not torch.stack([block.any() for block in blocks]).any()
 
     return bool(_redundant.get(mask.untyped_storage(), [mask], (layout, causal), layer, check))
