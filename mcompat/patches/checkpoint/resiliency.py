@@ -1,7 +1,7 @@
-"""0.17 to 0.19 cannot be imported beside a nvidia-resiliency-ext older than 0.6, nor save asynchronously without one.
+"""0.17 to 0.19 cannot save asynchronously without nvidia-resiliency-ext, nor from 0.17.1 be imported beside an old one.
 
-An old package now counts as absent, as it does from 0.20. Without a usable one, an asynchronous save warns and uses
-Megatron's own writer, which writes the same files and which these releases use for every synchronous save.
+One older than 0.6 now counts as absent, as it does from 0.20. Without a usable one, an asynchronous save warns and
+uses Megatron's own writer, which writes the same files and which these releases use for every synchronous save.
 
 It can go when 0.19 is no longer supported.
 """
@@ -29,11 +29,12 @@ def old_is_absent(original: Function) -> Function:
 
 def fall_back(original: Function) -> Function:
     def get_async_strategy(async_strategy: str = "nvrx", module: str | None = None) -> Any:
-        from megatron.core.dist_checkpointing.strategies.nvrx import has_nvrx_async_support
+        from megatron.core.dist_checkpointing.strategies.torch import HAVE_NVRX
 
-        if async_strategy == "nvrx" and not has_nvrx_async_support():
-            message = "no usable nvidia-resiliency-ext is installed; saving with Megatron's own asynchronous writer"
-            warnings.warn(message, MCompatWarning, stacklevel=2)
+        if async_strategy == "nvrx" and not HAVE_NVRX:
+            if module is None:  # otherwise 0.17.0 asks for a reader
+                message = "no usable nvidia-resiliency-ext is installed; saving with Megatron's own asynchronous writer"
+                warnings.warn(message, MCompatWarning, stacklevel=2)
             async_strategy = "mcore"
         return original(async_strategy, module)
 
@@ -45,7 +46,12 @@ PATCH = Patch(
     symptom="AssertionError: Minimum required nvidia-resiliency-ext package version is 0.6.0.",
     when={"megatron-core": ">=0.17,<0.20"},
     actions=[
-        wrap(f"{_STRATEGIES}.nvrx:has_nvrx_async_support", old_is_absent, needed=always),
+        wrap(
+            f"{_STRATEGIES}.nvrx:has_nvrx_async_support",
+            old_is_absent,
+            needed=always,
+            when={"megatron-core": ">=0.17.1"},
+        ),
         wrap(f"{_STRATEGIES}.torch:get_async_strategy", fall_back, needed=always),
     ],
 )
