@@ -57,6 +57,10 @@ def given(instance: object, name: str, default: Any = None) -> Any:
     return getattr(instance, name) if name in _given_names(instance) else default
 
 
+def is_shared_method(function: Function) -> bool:
+    return hasattr(function, _OURS)
+
+
 def _given_names(instance: object) -> tuple[str, ...]:
     return getattr(instance, _GIVEN, ())
 

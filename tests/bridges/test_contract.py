@@ -12,8 +12,8 @@ PATCH_IDS = contract.patch_ids(BRIDGE)
 
 
 @pytest.fixture(scope="module")
-def findings():
-    return contract.check(PATCH_IDS)
+def findings(request):
+    return contract.check(contract.selected(request), "bridges")
 
 
 @pytest.mark.parametrize("patch_id", PATCH_IDS)

@@ -8,6 +8,7 @@ import importlib
 import os
 import pickle
 import sys
+import traceback
 import types
 import warnings
 from collections import defaultdict
@@ -15,12 +16,14 @@ from collections import defaultdict
 import torch
 
 import mcompat
+from mcompat.engine.fields import is_shared_method
 from mcompat.engine.plan import plan
 from mcompat.engine.selection import CPU_DEVICE, Selection
 from mcompat.engine.signatures import unbound
 from mcompat.patches.manifest import PATCHES
 from mcompat.versions import installed
-from tests.core.contract.examples import EXAMPLES
+from tests.support import examples, models
+from tests.support.not_yet import NOT_YET
 from tests.support.processes import fresh
 
 _EVERYTHING = Selection(defaults=True, named=frozenset(patch.id for patch in PATCHES))
@@ -31,6 +34,11 @@ def patch_ids(package=None):
     """The patches whose ranges select them here; with `package`, only those gated on it."""
     gated = {p.id for p in PATCHES if any(package in when for when in (p.when, *(a.when for a in p.actions)))}
     return [id_ for id_ in _ACTIONS if package is None or id_ in gated]
+
+
+def selected(request):
+    """The ids that this run tests, so that `-k ID` pays for one patch's examples and not for all."""
+    return [item.callspec.params["patch_id"] for item in request.session.items if item.parent is request.node]
 
 
 def _modules(ids):
@@ -67,37 +75,86 @@ def _import(modules):
     return errors
 
 
-def _run_examples(ids, compiled=False):
-    from megatron.core import parallel_state, tensor_parallel
+def _wrappers():
+    """For each patch, the functions that it put in the place of others."""
+    found = defaultdict(list)
+    for id_, edit in _edits():
+        new = unbound(edit.new)
+        # The constructors that take added fields are shared by all patches of a class, and are the engine's to test.
+        if type(new) is types.FunctionType and hasattr(new, "__wrapped__") and not is_shared_method(new):
+            found[id_] += [] if edit.name == "__getattr__" else [new]
+    return found
 
-    if not parallel_state.model_parallel_is_initialized():
-        parallel_state.initialize_model_parallel()
-    results, states = {}, _states()
+
+@contextlib.contextmanager
+def _watching(functions):
+    """Yields a list that is filled once one of `functions` has been called."""
+    for function in functions:
+        function.__code__ = function.__code__.replace()  # wrappers from one factory share their code
+    watched, calls = {id(function.__code__) for function in functions}, []
+
+    def on_event(frame, event, argument):
+        if id(frame.f_code) in watched:
+            calls.append(frame.f_code)
+            sys.setprofile(None)
+
+    sys.setprofile(on_event if watched else None)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
+
+
+def _run_example(example, compiled=False):
+    models.initialize()
+    torch.manual_seed(0)
+    try:
+        return example.run(compiled)
+    except Exception as error:
+        traceback.print_exc(file=sys.stderr)
+        return RuntimeError(f"{example.name} raised {type(error).__name__}: {error}")
+
+
+def _examples(ids):
+    states = _states()
+    return [(id_, example) for id_ in ids if states[id_][0] == "applied" for example in examples.of(id_)]
+
+
+def _run_examples(ids):
+    return {(id_, example.name): _run_example(example) for id_, example in _examples(ids)}
+
+
+def _first_run(ids, findings):
+    """Also requires of each patch that wraps a function a call that reaches a wrapper of its own."""
+    results, reached, wrappers = {}, set(), _wrappers()
+    for id_, example in _examples(ids):
+        with _watching(wrappers[id_]) as calls:
+            results[id_, example.name] = _run_example(example)
+        reached.update([id_] if calls else [])
     for id_ in ids:
-        if id_ in EXAMPLES and states[id_][0] == "applied":
-            torch.manual_seed(0)
-            tensor_parallel.model_parallel_cuda_manual_seed(0)
-            try:
-                function, args, kwargs = EXAMPLES[id_]()
-                with torch.no_grad():
-                    results[id_] = (torch.compile(function, backend="eager") if compiled else function)(*args, **kwargs)
-            except Exception as error:
-                results[id_] = RuntimeError(f"{type(error).__name__}: {error}")
+        if wrappers[id_] and id_ not in reached and id_ not in NOT_YET:
+            names = ", ".join(dict.fromkeys(wrapper.__qualname__ for wrapper in wrappers[id_]))
+            findings[id_].append(f"no @example({id_!r}) calls any of {names}: see docs/contributing.md")
     return results
 
 
 def _same(left, right):
     if isinstance(left, torch.Tensor):
         return isinstance(right, torch.Tensor) and torch.equal(left, right)
+    if isinstance(left, dict):
+        return left.keys() == right.keys() and all(_same(left[key], right[key]) for key in left)
     if isinstance(left, (list, tuple)):
         return len(left) == len(right) and all(map(_same, left, right))
-    return not isinstance(left, Exception) and left == right
+    return left == right
 
 
 def _compare(findings, scenario, expected, actual):
-    for id_ in expected.keys() & actual.keys():
-        if not _same(expected[id_], actual[id_]):
-            findings[id_].append(f"{scenario}: the example gave {actual[id_]!r}, not {expected[id_]!r}")
+    for key in expected.keys() & actual.keys():
+        id_, name = key
+        if isinstance(actual[key], Exception):
+            findings[id_].append(f"{scenario}: {actual[key]}")
+        elif not isinstance(expected[key], Exception) and not _same(expected[key], actual[key]):
+            findings[id_].append(f"{scenario}: {name} gave {actual[key]!r}, not {expected[key]!r}")
 
 
 def _check_installed_objects(findings):
@@ -131,7 +188,8 @@ def _check_revert(findings):
                 findings[ours[id(value)]].append(f"revert left a patched copy in {name}.{key}")
 
 
-def _early(ids):
+def _early(ids, folder):
+    examples.load(folder)
     warnings.simplefilter("ignore")
     findings = defaultdict(list)
     _turn_on(ids)
@@ -141,9 +199,10 @@ def _early(ids):
         blocked = [unimportable[a.module] for a in _ACTIONS[id_] if a.module in unimportable]
         if states[id_][0] not in ("applied", "not-needed"):
             findings[id_].append(f"early import: {states[id_]} {blocked or ''}")
-    results = _run_examples(ids)
+    results = _first_run(ids, findings)
     _compare(findings, "early import", results, results)
-    _compare(findings, "compiled", results, _run_examples(ids, compiled=True))
+    compiled = {(id_, each.name): _run_example(each, True) for id_, each in _examples(ids) if each.compiles}
+    _compare(findings, "compiled", results, compiled)
     _check_installed_objects(findings)
 
     before = _edits()
@@ -164,7 +223,8 @@ def _early(ids):
     return dict(findings), states, results
 
 
-def _late(ids, early_states, early_results):
+def _late(ids, folder, early_states, early_results):
+    examples.load(folder)
     warnings.simplefilter("ignore")
     findings = defaultdict(list)
     # A patch that lets an import succeed cannot come after that import.
@@ -186,9 +246,9 @@ def _late(ids, early_states, early_results):
     return dict(findings)
 
 
-def check(ids):
-    """Each patch's findings; an empty list means that it keeps the contract."""
+def check(ids, folder):
+    """Each patch's findings; an empty list means that it keeps the contract. `folder` holds the examples."""
     with contextlib.redirect_stdout(None):
-        early, states, results = fresh(_early, ids, distributed=True)
-        late = fresh(_late, ids, states, results, distributed=True)
+        early, states, results = fresh(_early, ids, folder, distributed=True)
+        late = fresh(_late, ids, folder, states, results, distributed=True)
     return {id_: early.get(id_, []) + late.get(id_, []) for id_ in ids}

@@ -11,7 +11,8 @@ def initialize(**layout):
     """Start Megatron's process groups and seed its generators. Takes `initialize_model_parallel`'s keywords."""
     from megatron.core import parallel_state, tensor_parallel
 
-    parallel_state.initialize_model_parallel(**layout)
+    if layout or not parallel_state.model_parallel_is_initialized():
+        parallel_state.initialize_model_parallel(**layout)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
 
 

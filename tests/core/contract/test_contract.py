@@ -8,8 +8,8 @@ PATCH_IDS = contract.patch_ids()
 
 
 @pytest.fixture(scope="module")
-def findings():
-    return contract.check(PATCH_IDS)
+def findings(request):
+    return contract.check(contract.selected(request), "core")
 
 
 @pytest.mark.parametrize("patch_id", PATCH_IDS)

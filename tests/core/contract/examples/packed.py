@@ -1,7 +1,7 @@
 import torch
 
 from tests.core.attention import batches
-from tests.core.contract.examples import example
+from tests.support.examples import example
 
 
 @example("rotary-keywords")

@@ -1,7 +1,7 @@
 import torch
 
-from tests.core.contract.examples import example
 from tests.support import models
+from tests.support.examples import example
 
 
 @example("pp-rank")
