@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
-from mcompat import _trigger
+from mcompat import _settings, _trigger
 from mcompat.engine.engine import Engine
+from mcompat.engine.notices import warn_once
 from mcompat.engine.selection import CPU_DEVICE, Selection, parse_ids
 from mcompat.engine.status import PatchStatus
 from mcompat.patches.manifest import PATCHES
@@ -52,6 +53,8 @@ def status() -> list[PatchStatus]:
 def _select(
     only: Iterable[str] | str | None, skip: Iterable[str] | str | None, strict: bool | None, automatic: bool
 ) -> None:
+    for message in _settings.unknown_names(os.environ).values():
+        warn_once(message)
     selection = ENGINE.selection.with_environment(os.environ, PATCHES)
     named = None if only is None else parse_ids(only, PATCHES, "only=")
     skipped = parse_ids(skip or (), PATCHES, "skip=")
@@ -67,4 +70,4 @@ def _hand_device_to_children(selection: Selection) -> None:
     # Megatron spawns checkpoint writers, which never import the caller's `mcompat.auto`.
     if selection.asked_by_name(CPU_DEVICE):
         os.environ["MCOMPAT_DEVICE"] = "cpu"
-        os.environ.setdefault("MCOMPAT_AUTO", _trigger.DEVICE_ONLY)
+        os.environ.setdefault("MCOMPAT_AUTO", _settings.DEVICE_ONLY)

@@ -7,10 +7,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-DEVICE_ONLY = "device"  # the MCOMPAT_AUTO value that the CPU device hands to child processes
-
 _PACKAGES = ("megatron", "mbridge")
-_SETTINGS = ("MCOMPAT_DISABLE", "MCOMPAT_ENABLE", "MCOMPAT_DEVICE")
 
 
 def _start(device_only: bool) -> "Any":
@@ -52,5 +49,7 @@ def wait_for_import(device_only: bool = False) -> None:
 def arm() -> None:
     """Start now if there is something to patch or a setting to check; otherwise wait."""
     wait_for_import()
-    if any(name in sys.modules for name in _PACKAGES) or any(os.environ.get(name) for name in _SETTINGS):
+    if any(name in sys.modules for name in _PACKAGES) or any(
+        name.upper().startswith("MCOMPAT_") for name in os.environ
+    ):
         _start(device_only=False)

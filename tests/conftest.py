@@ -3,9 +3,11 @@ import os
 
 import pytest
 
+from mcompat._settings import SETTINGS
+
 # Before torch loads: tests fork, and ranks share two cores.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", NO_VCS_VERSION="1")
-for _name in ("MCOMPAT_AUTO", "MCOMPAT_DEVICE", "MCOMPAT_DISABLE", "MCOMPAT_ENABLE", "MCOMPAT_STRICT"):
+for _name in SETTINGS:
     os.environ.pop(_name, None)
 
 # A gloo thread that preempts the sender spins on the sender's lock. Batch scheduling does not preempt on wake-up.

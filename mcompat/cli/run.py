@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from mcompat._settings import unknown_names
 from mcompat.engine.selection import Selection
 from mcompat.errors import UsageError
 from mcompat.patches.manifest import PATCHES
@@ -26,6 +27,8 @@ def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command or not command[0]:
         raise UsageError("give a command, as in `mcompat run -- torchrun --nproc-per-node 8 train.py`")
+    for message in unknown_names(os.environ).values():
+        print(f"mcompat run: {message}", file=sys.stderr)
     Selection().with_environment(os.environ, PATCHES)  # a mistyped setting stops the launch, not each worker
 
     # Python ignores these two, and the command would inherit that.

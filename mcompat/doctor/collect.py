@@ -11,21 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mcompat import __version__
+from mcompat._settings import SETTINGS
 from mcompat.doctor import commands
 from mcompat.doctor.checks import CHECKS
 from mcompat.doctor.environment import PACKAGES, Environment
 from mcompat.doctor.origins import import_root
 from mcompat.doctor.records import SCHEMA, Finding, Report
 
-_SETTINGS = (
-    "MCOMPAT_AUTO",
-    "MCOMPAT_DEVICE",
-    "MCOMPAT_DISABLE",
-    "MCOMPAT_ENABLE",
-    "MCOMPAT_STRICT",
-    "MEGATRON_LM_PATH",
-    "PYTHONPATH",
-)
+_SETTINGS = (*SETTINGS, "MEGATRON_LM_PATH", "PYTHONPATH")
 
 
 @contextmanager

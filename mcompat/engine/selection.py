@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from mcompat._settings import OFF
+from mcompat._settings import ALL, read_all
 from mcompat.engine.patch import Patch
 from mcompat.errors import UsageError
 
 CPU_DEVICE = "cpu-device"
-
-_ALL = "all"
-_ON = ("1", "true", "yes", "on")
 
 
 def parse_ids(given: Iterable[str] | str, patches: Sequence[Patch], source: str, *extra: str) -> frozenset[str]:
@@ -30,20 +27,6 @@ def parse_ids(given: Iterable[str] | str, patches: Sequence[Patch], source: str,
     return ids
 
 
-def _flag(environ: Mapping[str, str], name: str) -> bool:
-    value = environ.get(name, "").strip().lower()
-    if value not in _ON + OFF:
-        raise UsageError(f"{name}={environ[name]!r} is not understood; use 1 or 0")
-    return value in _ON
-
-
-def _wants_cpu(environ: Mapping[str, str]) -> bool:
-    value = environ.get("MCOMPAT_DEVICE", "").strip().lower()
-    if value not in ("", "cpu", "cuda"):
-        raise UsageError(f"MCOMPAT_DEVICE={environ['MCOMPAT_DEVICE']!r} is not understood; use cpu, or leave it unset")
-    return value == "cpu"
-
-
 @dataclass(frozen=True)
 class Selection:
     defaults: bool = False
@@ -56,12 +39,14 @@ class Selection:
     env_cpu: bool = False
 
     def with_environment(self, environ: Mapping[str, str], patches: Sequence[Patch]) -> Selection:
+        """Checks every variable, so that a wrong one stops the start and not some later call."""
+        settings = read_all(environ)
         return replace(
             self,
-            env_enabled=parse_ids(environ.get("MCOMPAT_ENABLE", ""), patches, "MCOMPAT_ENABLE"),
-            env_disabled=parse_ids(environ.get("MCOMPAT_DISABLE", ""), patches, "MCOMPAT_DISABLE", _ALL),
-            env_strict=_flag(environ, "MCOMPAT_STRICT"),
-            env_cpu=_wants_cpu(environ),
+            env_enabled=parse_ids(settings["MCOMPAT_ENABLE"], patches, "MCOMPAT_ENABLE"),
+            env_disabled=parse_ids(settings["MCOMPAT_DISABLE"], patches, "MCOMPAT_DISABLE", ALL),
+            env_strict=settings["MCOMPAT_STRICT"],
+            env_cpu=settings["MCOMPAT_DEVICE"] == "cpu",
         )
 
     def with_request(
@@ -85,7 +70,7 @@ class Selection:
 
     def why_off(self, patch: Patch) -> str | None:
         # `all` spares the device: it is where the program runs, not a fix to it.
-        if patch.id in self.env_disabled or (_ALL in self.env_disabled and patch.id != CPU_DEVICE):
+        if patch.id in self.env_disabled or (ALL in self.env_disabled and patch.id != CPU_DEVICE):
             return "turned off by MCOMPAT_DISABLE"
         if patch.id in self.skipped:
             return "turned off by apply(skip=...)"

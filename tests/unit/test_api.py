@@ -15,7 +15,8 @@ STATES = "import json; print(json.dumps({s.id: s.state for s in mcompat.status()
 
 
 def python(code, **env):
-    return subprocess.run([sys.executable, "-c", code], env={**os.environ, **env}, capture_output=True, text=True)
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("MCOMPAT_")}
+    return subprocess.run([sys.executable, "-c", code], env={**clean, **env}, capture_output=True, text=True)
 
 
 def states(code, **env):

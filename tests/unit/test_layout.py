@@ -8,7 +8,8 @@ import mcompat
 
 ROOT = Path(mcompat.__file__).parent
 ROWS = (
-    "errors _settings",
+    "errors",
+    "_settings",
     "versions",
     "engine",
     "distcp",

@@ -36,7 +36,7 @@ def test_the_pth_file_imports_nothing_while_the_variable_is_unset(installed, oth
 def test_the_variable_loads_only_the_trigger_until_megatron_is_imported(installed):
     off, on = (installed.output("python", "-c", IMPORTED, MCOMPAT_AUTO=value) for value in ("", "1"))
     added = set(json.loads(on.replace("'", '"'))) - set(json.loads(off.replace("'", '"')))
-    assert added == {"mcompat", "mcompat._startup", "mcompat._trigger"}
+    assert added == {"mcompat", "mcompat._startup", "mcompat._trigger", "mcompat._settings", "mcompat.errors"}
 
 
 @pytest.mark.parametrize(("value", "expected"), [("1", True), ("0", False)])

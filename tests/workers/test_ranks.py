@@ -62,7 +62,7 @@ def test_a_patch_that_is_off_on_one_rank_is_found_before_megatron_is_imported():
 
 def test_a_rank_that_cannot_read_its_state_leaves_no_other_waiting():
     for text in fresh(with_settings, {0: {}, 1: {"MCOMPAT_STRICT": "maybe"}}, ranks=2):
-        assert "MCOMPAT_STRICT='maybe' is not understood; use 1 or 0 on rank 1" in text
+        assert "MCOMPAT_STRICT='maybe' is not understood; use 1 or 0" in text and text.endswith("on rank 1")
 
 
 def only_the_last_stage_imports():

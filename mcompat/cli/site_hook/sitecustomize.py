@@ -23,15 +23,15 @@ class _Unpatchable:
 
 
 def _turn_on() -> None:
-    if "mcompat._startup" in sys.modules or os.environ.get("MCOMPAT_AUTO") != "1":
+    if "mcompat._startup" in sys.modules or not os.environ.get("MCOMPAT_AUTO"):
         return
     from importlib.util import find_spec
 
     missing = [name for name in ("mcompat", "packaging", "wrapt") if find_spec(name) is None]
-    if missing:
-        sys.meta_path.insert(0, _Unpatchable("it cannot import " + ", ".join(missing)))
-    else:
+    if not missing:
         __import__("mcompat._startup")
+    elif os.environ["MCOMPAT_AUTO"] == "1":  # as `mcompat run` left it; the parser of other values may be missing
+        sys.meta_path.insert(0, _Unpatchable("it cannot import " + ", ".join(missing)))
 
 
 def _run_the_shadowed_file() -> None:

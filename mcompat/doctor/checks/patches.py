@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from mcompat._settings import OFF
+from mcompat._settings import read, unknown_names
 from mcompat.doctor.environment import Environment
 from mcompat.doctor.records import Finding
 from mcompat.versions.differences import DIFFERENCES
@@ -27,7 +27,9 @@ def settings(environment: Environment) -> Iterator[Finding]:
             "Correct the variable or unset it.",
             f"unset {variable}",
         )
-    if os.environ.get("MCOMPAT_AUTO", "").strip().lower() not in OFF and "mcompat._startup" not in sys.modules:
+    for name, summary in unknown_names(os.environ).items():
+        yield Finding("unknown-setting", "warning", name, summary, [], "Correct its name or unset it.", f"unset {name}")
+    if error is None and read("MCOMPAT_AUTO") and "mcompat._startup" not in sys.modules:
         yield Finding(
             "auto-inactive",
             "error",
