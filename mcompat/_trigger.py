@@ -49,7 +49,6 @@ def wait_for_import(device_only: bool = False) -> None:
 def arm() -> None:
     """Start now if there is something to patch or a setting to check; otherwise wait."""
     wait_for_import()
-    if any(name in sys.modules for name in _PACKAGES) or any(
-        name.upper().startswith("MCOMPAT_") for name in os.environ
-    ):
+    has_settings = any(name.upper().startswith("MCOMPAT_") for name in os.environ)
+    if has_settings or any(name in sys.modules for name in _PACKAGES):
         _start(device_only=False)
