@@ -40,8 +40,8 @@ def build_blocks(original: Function) -> Function:
     """Some families ask Megatron for a block spec themselves."""
 
     def provide(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from mcompat.patches._shadow import attribute
         from mcompat.patches.bridges.impl.local_layers import block_spec
-        from mcompat.patches.bridges.impl.shadow import attribute
 
         spec = self.transformer_layer_spec
         if not isinstance(spec, partial) or getattr(spec.func, "__name__", "") != "get_gpt_decoder_block_spec":
@@ -71,8 +71,8 @@ def build_for_builder(original: Function) -> Function:
     def build_model(self: Any, *args: Any, **kwargs: Any) -> Any:
         from megatron.training.models.gpt import default_layer_spec
 
+        from mcompat.patches._shadow import attribute
         from mcompat.patches.bridges.impl.local_layers import keep_causal
-        from mcompat.patches.bridges.impl.shadow import attribute
 
         config = self._model_config
         if config.transformer_layer_spec is not None or config.transformer.transformer_impl != "transformer_engine":

@@ -26,8 +26,8 @@ def build_local(original: Function) -> Function:
 
 def turn_off_fusions(original: Function) -> Function:
     def _build_base_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from mcompat.patches._shadow import attribute
         from mcompat.patches.bridges.impl.local_layers import unfused
-        from mcompat.patches.bridges.impl.shadow import attribute
 
         # The first two are the method's own defaults, and `extra_args` wins over everything.
         changes = unfused({"masked_softmax_fusion": True, "normalization": "RMSNorm", **kwargs, **self.extra_args})

@@ -58,7 +58,7 @@ def for_uncut_tables(rotary: Any, table: Function, packed: bool, asked: Place, d
 
 @accepting_keywords
 def for_cut_tables(rotary: Any, table: Function, packed: bool, asked: Place, default: Place) -> Any:
-    from mcompat.patches.bridges.impl.shadow import attribute
+    from mcompat.patches._shadow import attribute
     from mcompat.patches.rotary.impl.tables import share_of
 
     if getattr(rotary, "is_thd_format", False) or (asked == default and not (packed and default[1] > 1)):

@@ -39,8 +39,8 @@ def skip_declared(original: Function) -> Function:
 
 def check_weights(original: Function) -> Function:
     from mcompat import weights as declarations
+    from mcompat.patches._shadow import attribute
     from mcompat.patches.bridges.impl import tasks
-    from mcompat.patches.bridges.impl.shadow import attribute
 
     def build_conversion_tasks(self: Any, hf_pretrained: Any, *args: Any, **kwargs: Any) -> Any:
         built = original(self, hf_pretrained, *args, **kwargs)
@@ -66,8 +66,8 @@ def check_weights(original: Function) -> Function:
 def check_slots(original: Function) -> Function:
     """Only the outermost call judges, because an override may fill the slots that its base left empty."""
     from mcompat import weights as declarations
+    from mcompat.patches._shadow import attribute
     from mcompat.patches.bridges.impl import tasks
-    from mcompat.patches.bridges.impl.shadow import attribute
 
     def build_conversion_tasks(self: Any, hf_pretrained: Any, megatron_model: Any, *args: Any, **kwargs: Any) -> Any:
         if hasattr(self, _BUILD):
@@ -123,7 +123,7 @@ def explain_unmapped(original: Function) -> Function:
 
 
 def mark_load(original: Function) -> Function:
-    from mcompat.patches.bridges.impl.shadow import attribute
+    from mcompat.patches._shadow import attribute
 
     def load_weights_hf_to_megatron(self: Any, *args: Any, **kwargs: Any) -> Any:
         with attribute(self, _LOADING, True):
@@ -133,7 +133,7 @@ def mark_load(original: Function) -> Function:
 
 
 def mark_stream(original: Function) -> Function:
-    from mcompat.patches.bridges.impl.shadow import attribute
+    from mcompat.patches._shadow import attribute
 
     def stream_weights_hf_to_megatron(
         self: Any, hf_pretrained: Any, megatron_model: Any, conversion_tasks: Any = None, *args: Any, **kwargs: Any

@@ -10,7 +10,7 @@ from typing import Any
 
 from mcompat.engine import refuse
 from mcompat.errors import MCompatWarning
-from mcompat.patches.bridges.impl.shadow import attribute
+from mcompat.patches._shadow import attribute
 
 _TEXT_CONFIGS = ("text_config", "llm_config")
 
