@@ -5,7 +5,16 @@ from mcompat.engine.journal import Journal
 from mcompat.engine.modules import alias_module, provide_module
 from mcompat.engine.notices import corrected, warn_once
 from mcompat.engine.patch import Action, Function, Patch
-from mcompat.engine.probes import all_of, always, has_parameter, lacks_parameter, mentions, not_, package_absent
+from mcompat.engine.probes import (
+    all_of,
+    always,
+    has_parameter,
+    imports,
+    lacks_parameter,
+    mentions,
+    not_,
+    package_absent,
+)
 from mcompat.engine.refusal import refuse
 from mcompat.engine.signatures import signature_of
 
@@ -23,6 +32,7 @@ __all__ = [
     "corrected",
     "custom",
     "has_parameter",
+    "imports",
     "lacks_parameter",
     "mentions",
     "not_",

@@ -12,6 +12,7 @@ from typing import Any
 
 from mcompat.engine.journal import MISSING, Journal
 from mcompat.engine.patch import Action, Function, Probe
+from mcompat.engine.probes import Condition
 from mcompat.engine.signatures import disguise, forwards_everything, signature_of, unbound
 
 When = Mapping[str, str] | None
@@ -43,10 +44,19 @@ def _action(
     verb: str,
     target: str,
     install: Callable[[ModuleType, Journal], None],
-    needed: Callable[[ModuleType], bool] | None,
+    subject: Callable[[ModuleType], Any],
+    needed: Probe | None,
+    confirm: Probe | None,
     when: When,
 ) -> Action:
-    return Action(verb, target.partition(":")[0], target, install, needed, when or {})
+    """`subject` finds, in the module, what the two probes look at."""
+
+    def on_subject(probe: Probe | None) -> Callable[[ModuleType], bool] | None:
+        return probe and (lambda module: probe(subject(module)))
+
+    looks = any(probe is not None and not isinstance(probe, Condition) for probe in (needed, confirm))
+    module = target.partition(":")[0]
+    return Action(verb, module, target, install, on_subject(needed), when or {}, on_subject(confirm), looks)
 
 
 def _is_defined_in(value: Any, owner: Any) -> bool:
@@ -111,8 +121,15 @@ def install_wrapper(journal: Journal, owner: Any, name: str, make: Callable[[Any
     journal.set(owner, name, installed, has_copies=_is_defined_in(raw, owner))
 
 
-def wrap(target: str, make: Callable[[Any], Function], *, needed: Probe | None = None, when: When = None) -> Action:
-    """Replace a function, method or property getter with `make(original)`. `needed` gets the original.
+def wrap(
+    target: str,
+    make: Callable[[Any], Function],
+    *,
+    needed: Probe | None = None,
+    confirm: Probe | None = None,
+    when: When = None,
+) -> Action:
+    """Replace a function, method or property getter with `make(original)`. The probes get the original.
 
     A wrapper that takes `*args, **kwargs` advertises the original's signature plus its own keyword-only
     parameters; any other wrapper advertises its own signature.
@@ -121,24 +138,28 @@ def wrap(target: str, make: Callable[[Any], Function], *, needed: Probe | None =
     def install(module: ModuleType, journal: Journal) -> None:
         install_wrapper(journal, *_owner(module, target), make)
 
-    def probe(module: ModuleType) -> bool:
+    def original(module: ModuleType) -> Any:
         _, name, raw = _resolve(module, target)
-        return needed is None or needed(_legible(raw, name))
+        return _legible(raw, name)
 
-    return _action("wrap", target, install, probe if needed else None, when)
+    return _action("wrap", target, install, original, needed, confirm, when)
 
 
-def replace(target: str, make: Callable[[Any], Any], *, needed: Probe | None = None, when: When = None) -> Action:
-    """Replace a constant, table or class with `make(old)`. `needed` gets the old value."""
+def replace(
+    target: str,
+    make: Callable[[Any], Any],
+    *,
+    needed: Probe | None = None,
+    confirm: Probe | None = None,
+    when: When = None,
+) -> Action:
+    """Replace a constant, table or class with `make(old)`. The probes get the old value."""
 
     def install(module: ModuleType, journal: Journal) -> None:
         owner, name, old = _resolve(module, target)
         journal.set(owner, name, make(old), has_copies=callable(old) and _is_defined_in(old, owner))
 
-    def probe(module: ModuleType) -> bool:
-        return needed is None or needed(_resolve(module, target)[2])
-
-    return _action("replace", target, install, probe if needed else None, when)
+    return _action("replace", target, install, lambda module: _resolve(module, target)[2], needed, confirm, when)
 
 
 def _absent(target: str, needed: Probe | None) -> Callable[[ModuleType], bool]:
@@ -159,7 +180,7 @@ def add(target: str, make: Callable[[], Any], *, needed: Probe | None = None, wh
             _name_after(value, owner, name)
         journal.set(owner, name, value)
 
-    return _action("add", target, install, _absent(target, needed), when)
+    return Action("add", target.partition(":")[0], target, install, _absent(target, needed), when or {})
 
 
 def alias(target: str, source: str, *, needed: Probe | None = None, when: When = None) -> Action:
@@ -184,24 +205,32 @@ def alias(target: str, source: str, *, needed: Probe | None = None, when: When =
             vars(__getattr__)["__wrapped__"] = fallback
         journal.set(module, "__getattr__", __getattr__)
 
-    return dataclasses.replace(
-        _action("alias", target, install, _absent(target, needed), when), sources={target: source}
+    return Action(
+        "alias",
+        target.partition(":")[0],
+        target,
+        install,
+        _absent(target, needed),
+        when or {},
+        sources={target: source},
     )
 
 
 def custom(
-    target: str, install: Callable[[Any, Journal], None], *, needed: Probe | None = None, when: When = None
+    target: str,
+    install: Callable[[Any, Journal], None],
+    *,
+    needed: Probe | None = None,
+    confirm: Probe | None = None,
+    when: When = None,
 ) -> Action:
-    """Any other change. `install` and `needed` get the module, or the object if the target names one."""
+    """Any other change. `install` and the probes get the module, or the object if the target names one."""
 
     def subject(module: ModuleType) -> Any:
         return getattr(*_owner(module, target)) if ":" in target else module
 
-    def probe(module: ModuleType) -> bool:
-        return needed is None or needed(subject(module))
-
     return _action(
-        "custom", target, lambda module, journal: install(subject(module), journal), probe if needed else None, when
+        "custom", target, lambda module, journal: install(subject(module), journal), subject, needed, confirm, when
     )
 
 
@@ -210,7 +239,9 @@ def around_import(
     context: Callable[[], AbstractContextManager[object]],
     *,
     needed: Probe | None = None,
+    confirm: Probe | None = None,
     when: When = None,
 ) -> Action:
-    """Run a module's own code inside `context()`, for an import that fails. `needed` gets the empty module."""
-    return Action("around-import", module, module, lambda *_: None, needed, when or {}, around=context)
+    """Run a module's own code inside `context()`, for an import that fails. The probes get the empty module."""
+    action = _action("around-import", module, lambda *_: None, lambda empty: empty, needed, confirm, when)
+    return dataclasses.replace(action, around=context)

@@ -16,9 +16,9 @@ from mcompat.engine.ledger import Ledger, Step
 from mcompat.engine.patch import Action, Patch
 from mcompat.engine.plan import Decision, Lookup, decide
 from mcompat.engine.selection import Selection
-from mcompat.engine.status import PatchStatus
+from mcompat.engine.status import PatchStatus, status_of
 from mcompat.errors import MCompatWarning, PatchError
-from mcompat.versions.locate import Installed, import_name, installed
+from mcompat.versions.locate import Installed, find_spec, import_name, installed
 from mcompat.versions.ranges import Fit, untested
 
 logger = logging.getLogger("mcompat")
@@ -38,6 +38,7 @@ class Engine:
         self._found: dict[str, Installed | None] = {}
         self._decisions: dict[str, Decision] = {}
         self._failures: dict[str, str] = {}
+        self._unconfirmed: dict[str, str] = {}
         self._warned: set[str] = set()
         self._half_built: set[str] = set()
         self._actions: dict[str, list[tuple[Patch, Action]]] = defaultdict(list)
@@ -51,6 +52,7 @@ class Engine:
         self.selection = selection
         self._forget_decisions()
         self._failures.clear()
+        self._unconfirmed.clear()
         self.finder.install()
         stuck = self.ledger.undo(lambda step: selection.why_off(step.patch) is not None)
         for step in self.ledger.current():
@@ -64,6 +66,7 @@ class Engine:
         self.selection = Selection()
         self._forget_decisions()
         self._failures.clear()
+        self._unconfirmed.clear()
         self._report_stuck(self.ledger.undo(lambda step: True))
 
     def status(self) -> list[PatchStatus]:
@@ -75,20 +78,22 @@ class Engine:
 
     def _status(self, patch: Patch, steps: list[Step]) -> PatchStatus:
         if patch.id in self._failures:
-            return PatchStatus(patch.id, "failed", self._failures[patch.id])
+            return status_of(patch, "failed", self._failures[patch.id])
+        if patch.id in self._unconfirmed:
+            return status_of(patch, "skipped", self._unconfirmed[patch.id])
         applied = [step for step in steps if step.applied]
         late = any(step.late for step in applied)
         for step in applied:
             if edit := step.displaced():
                 reason = f"other code replaced {edit.name} of {step.action.target}; mcompat.apply() puts the patch back"
-                return PatchStatus(patch.id, "replaced", reason, late)
+                return status_of(patch, "replaced", reason, late)
         if applied:
             reason = "patched " + ", ".join(dict.fromkeys(step.action.target for step in applied))
-            return PatchStatus(patch.id, "applied", reason + (" after its import" if late else ""), late)
+            return status_of(patch, "applied", reason + (" after its import" if late else ""), late)
         decision = self._decide(patch)
         waiting = [action for action in decision.actions if all(step.action is not action for step in steps)]
         if steps and not waiting:
-            return PatchStatus(patch.id, "not-needed", f"the probe found nothing to fix in {steps[0].action.target}")
+            return status_of(patch, "not-needed", f"the probe found nothing to fix in {steps[0].action.target}")
         return decision.status
 
     def _forget_decisions(self) -> None:
@@ -162,13 +167,16 @@ class Engine:
     def _try(self, patch: Patch, action: Action, module: ModuleType, late: bool) -> Step | None:
         """Returns the step if the action was applied by this call."""
         fit = self._decide(patch).actions.get(action)
-        if fit is None or patch.id in self._failures:
+        if fit is None or patch.id in self._failures or patch.id in self._unconfirmed:
             return None
         step = self.ledger.claim(patch, action, late)
         if step is None:
             return None
         try:
-            if not self._is_needed(action, module, fit):
+            needed = self._is_needed(patch, action, module, fit)
+            if needed is None and fit is Fit.UNTESTED:
+                self._give_up(patch, action)
+            if not needed:
                 logger.debug("%s: %s needs no change", patch.id, action.target)
                 return None
             action.install(module, step.journal)
@@ -182,20 +190,36 @@ class Engine:
         logger.debug("%s: patched %s", patch.id, action.target)
         return step
 
-    @staticmethod
-    def _is_needed(action: Action, module: ModuleType, fit: Fit) -> bool:
+    def _is_needed(self, patch: Patch, action: Action, module: ModuleType, fit: Fit) -> bool | None:
+        """None if the version leaves a doubt and the code is not recognised."""
+        if fit is Fit.YES:
+            return action.needed is None or bool(action.needed(module))
+        # A module that has moved is never imported, so the action on it would never be missed.
+        in_range = [other for other, its in self._decide(patch).actions.items() if its is Fit.UNTESTED]
+        if any(not other.around and find_spec(other.module) is None for other in in_range):
+            return None
         try:
-            return action.needed is None or action.needed(module)
-        except AttributeError:
-            if fit is Fit.UNSURE:  # an untested release need not have the target at all
+            if action.needed is not None and not action.needed(module):
                 return False
-            raise
+            return True if action.confirm is None or action.confirm(module) else None
+        except AttributeError:  # the target is not there
+            return None
+
+    def _withdraw(self, patch: Patch) -> None:
+        self.ledger.undo(lambda step: step.patch is patch)
+        self._catch_up()  # other patches that were stacked on this one came off with it
+
+    def _give_up(self, patch: Patch, action: Action) -> None:
+        reason = f"on this untested release, the code around {action.target} is not what the patch was written for"
+        self._unconfirmed[patch.id] = reason
+        self._withdraw(patch)
+        if self.selection.asked_by_name(patch.id):
+            self._warn_once(f"mcompat patch {patch.id!r} was not applied: {reason}")
 
     def _fail(self, patch: Patch, action: Action, error: Exception) -> None:
         self._failures[patch.id] = f"{action.target}: {type(error).__name__}: {error}"
         logger.debug("%s failed", patch.id, exc_info=error)
-        self.ledger.undo(lambda step: step.patch is patch)
-        self._catch_up()  # other patches that were stacked on this one came off with it
+        self._withdraw(patch)
         message = f"mcompat patch {patch.id!r} failed and was not applied: {self._failures[patch.id]}"
         if self.selection.must_succeed(patch.id):
             raise PatchError(message) from error

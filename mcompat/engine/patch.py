@@ -24,8 +24,11 @@ class Action:
     module: str
     target: str  # "module:attribute", or a module's name
     install: Callable[[ModuleType, Journal], None]
-    needed: Callable[[ModuleType], bool] | None = None  # None: the version range is the only evidence
+    needed: Callable[[ModuleType], bool] | None = None  # asked on every release: is the fault there?
     when: Mapping[str, str] = field(default_factory=dict)  # narrows the patch's ranges for this action
+    # Asked only where the version leaves a doubt: is this the code that the action was written for?
+    confirm: Callable[[ModuleType], bool] | None = None
+    looks: bool = True  # whether either of the two looks at the code; if not, the range is the only evidence
     around: Callable[[], AbstractContextManager[object]] | None = None  # runs around the module's own code
     sources: Mapping[str, str] = field(default_factory=dict)  # each name or module supplied, and what it stands for
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mcompat.engine.patch import Action, Patch
 from mcompat.engine.selection import Selection
-from mcompat.engine.status import PatchStatus
+from mcompat.engine.status import PatchStatus, status_of
 from mcompat.versions.locate import Installed
 from mcompat.versions.ranges import Fit, fit, untested
 
@@ -37,7 +37,7 @@ def _fit(when: Mapping[str, str], lookup: Lookup) -> tuple[Fit, str]:
         if this is Fit.NO:
             return this, f"for {package} {range_}; {found.version} is installed"
         if doubt := untested(package, found.version):
-            weakest = (Fit.UNSURE, doubt)
+            weakest = min(weakest, (min(this, Fit.UNTESTED), doubt))
         elif this is Fit.UNSURE:
             weakest = (this, f"{package} {found.version} may or may not hold the code of {range_}")
     return weakest
@@ -45,22 +45,24 @@ def _fit(when: Mapping[str, str], lookup: Lookup) -> tuple[Fit, str]:
 
 def decide(patch: Patch, selection: Selection, lookup: Lookup) -> Decision:
     if reason := selection.why_off(patch):
-        return Decision(PatchStatus(patch.id, "disabled", reason), {})
+        return Decision(status_of(patch, "disabled", reason), {})
     overall, reason = _fit(patch.when, lookup)
     actions: dict[Action, Fit] = {}
     for action in patch.actions if overall else ():
         own, own_reason = _fit(action.when, lookup)
         both = min(overall, own)
-        if both is Fit.YES or (both is Fit.UNSURE and action.needed is not None):
+        if both is Fit.YES or (both and action.looks):
             actions[action] = both
-        elif both is Fit.UNSURE:
+        elif both:
             reason = f"{_fit({**action.when, **patch.when}, lookup)[1] or own_reason}, and no probe can confirm it"
+            if both is Fit.UNTESTED:  # the others would be half of the patch
+                return Decision(status_of(patch, "skipped", reason), {})
         else:
             reason = reason or own_reason
     if not actions:
-        return Decision(PatchStatus(patch.id, "skipped", reason), {})
+        return Decision(status_of(patch, "skipped", reason), {})
     waiting = f"applies when {next(iter(actions)).module} is imported, if the code there needs it"
-    return Decision(PatchStatus(patch.id, "pending", waiting), actions)
+    return Decision(status_of(patch, "pending", waiting), actions)
 
 
 def plan(patches: Sequence[Patch], selection: Selection, lookup: Lookup) -> list[Decision]:

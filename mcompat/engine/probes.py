@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
@@ -11,9 +12,17 @@ from mcompat.engine.signatures import layers, signature_of
 from mcompat.versions.locate import installed
 
 
-def always(_: object) -> bool:
-    """For an action that is right on any release where its target exists."""
-    return True
+@dataclass(frozen=True)
+class Condition:
+    """A probe that does not look at the code, and so confirms nothing on an untested release."""
+
+    holds: Probe
+
+    def __call__(self, subject: Any) -> bool:
+        return self.holds(subject)
+
+
+always = Condition(lambda _: True)
 
 
 def has_parameter(name: str) -> Probe:
@@ -42,13 +51,27 @@ def mentions(name: str) -> Probe:
     return probe
 
 
+def imports(name: str) -> Probe:
+    """For `around_import`: true if the top level of the module, which has not run yet, uses this module or name."""
+
+    def probe(module: Any) -> bool:
+        used = module.__loader__.get_code(module.__name__).co_names
+        return any(f"{other}.".startswith(f"{name}.") for other in used)
+
+    return probe
+
+
 def package_absent(package: str) -> Probe:
-    return lambda _: installed(package) is None
+    return Condition(lambda _: installed(package) is None)
+
+
+def _derived(probe: Probe, *parts: Probe) -> Probe:
+    return Condition(probe) if all(isinstance(part, Condition) for part in parts) else probe
 
 
 def not_(probe: Probe) -> Probe:
-    return lambda value: not probe(value)
+    return _derived(lambda value: not probe(value), probe)
 
 
 def all_of(*probes: Probe) -> Probe:
-    return lambda value: all(probe(value) for probe in probes)
+    return _derived(lambda value: all(probe(value) for probe in probes), *probes)

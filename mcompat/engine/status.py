@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from mcompat.engine.patch import Kind, Patch
+
 State = Literal["applied", "pending", "not-needed", "skipped", "disabled", "failed", "replaced"]
 
 
@@ -19,3 +21,8 @@ class PatchStatus:
     state: State
     reason: str
     late: bool = False
+    kind: Kind = "compatibility"
+
+
+def status_of(patch: Patch, state: State, reason: str, late: bool = False) -> PatchStatus:
+    return PatchStatus(patch.id, state, reason, late, patch.kind)

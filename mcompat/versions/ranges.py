@@ -22,7 +22,8 @@ class Fit(enum.IntEnum):
 
     NO = 0
     UNSURE = 1  # only a look at the real code can tell
-    YES = 2
+    UNTESTED = 2  # in range, on a release outside the tested series; only the plan says this
+    YES = 3
 
 
 def parse(version: str | None) -> Version | None:

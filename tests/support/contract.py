@@ -188,10 +188,26 @@ def _check_revert(findings):
                 findings[ours[id(value)]].append(f"revert left a patched copy in {name}.{key}")
 
 
+def _ask_confirm_probes(findings):
+    """The engine asks them only on untested releases. One that fails on a tested release could confirm nothing."""
+    from mcompat._api import ENGINE
+
+    is_needed = ENGINE._is_needed
+
+    def and_confirmed(patch, action, module, fit):
+        needed = is_needed(patch, action, module, fit)
+        if needed and action.confirm and not action.confirm(module):
+            findings[patch.id].append(f"confirm= does not recognise {action.target} on this tested release")
+        return needed
+
+    ENGINE._is_needed = and_confirmed
+
+
 def _early(ids, folder):
     examples.load(folder)
     warnings.simplefilter("ignore")
     findings = defaultdict(list)
+    _ask_confirm_probes(findings)
     _turn_on(ids)
     unimportable = _import(_modules(ids))
     states = _states()

@@ -5,7 +5,7 @@ import importlib
 import sys
 import textwrap
 
-from mcompat.engine import Patch, always, wrap
+from mcompat.engine import Patch, has_parameter, wrap
 from mcompat.engine.engine import Engine
 from mcompat.engine.selection import Selection
 from mcompat.versions import Installed
@@ -49,7 +49,11 @@ def add_100(original):
 
 def patch(*actions, id="plus", range_=">=1", **fields):
     return Patch(
-        id, "symptom", {"toy": range_}, actions or [wrap("toy.maths:double", add_100, needed=always)], **fields
+        id,
+        "symptom",
+        {"toy": range_},
+        actions or [wrap("toy.maths:double", add_100, confirm=has_parameter("x"))],
+        **fields,
     )
 
 

@@ -15,7 +15,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, mentions, wrap
 from mcompat.patches.attention._shared import CORE_ATTENTION, Argument
 
 
@@ -67,7 +67,11 @@ PATCH = Patch(
     symptom="AssertionError: Context parallelism is only supported by TEDotProductAttention!",
     when={"megatron-core": ">=0.11"},
     actions=[
-        wrap(f"{CORE_ATTENTION}.__init__", accept_ranks, needed=always),
-        wrap(f"{CORE_ATTENTION}.forward", gather_keys, needed=always),
+        wrap(
+            f"{CORE_ATTENTION}.__init__",
+            accept_ranks,
+            confirm=mentions("Context parallelism is only supported by TEDotProductAttention!"),
+        ),
+        wrap(f"{CORE_ATTENTION}.forward", gather_keys, confirm=mentions("scale_mask_softmax")),
     ],
 )

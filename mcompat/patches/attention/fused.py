@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, mentions, wrap
 from mcompat.patches.attention._shared import CORE_ATTENTION
 
 
@@ -44,5 +44,5 @@ PATCH = Patch(
     symptom="torch.OutOfMemoryError in DotProductAttention.forward on long sequences",
     when={"megatron-core": ">=0.11"},
     opt_in=True,
-    actions=[wrap(f"{CORE_ATTENTION}.forward", fuse, needed=always)],
+    actions=[wrap(f"{CORE_ATTENTION}.forward", fuse, confirm=mentions("scale_mask_softmax"))],
 )

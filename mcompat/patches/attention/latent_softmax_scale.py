@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, mentions, wrap
 
 MODULE = "megatron.core.transformer.multi_latent_attention"
 
@@ -34,5 +34,5 @@ PATCH = Patch(
     when={"megatron-core": ">=0.11,<0.14"},
     opt_in=True,
     kind="alignment",
-    actions=[wrap(f"{MODULE}:MultiLatentAttention.__init__", scale_by_all_dim, needed=always)],
+    actions=[wrap(f"{MODULE}:MultiLatentAttention.__init__", scale_by_all_dim, confirm=mentions("_yarn_get_mscale"))],
 )

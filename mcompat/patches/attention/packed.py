@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, has_parameter, refuse, wrap
+from mcompat.engine import Function, Patch, has_parameter, mentions, refuse, wrap
 from mcompat.patches.attention._shared import CORE_ATTENTION, Argument, packs_locally, wrap_attention_layer
 
 _LATENT = "megatron.core.transformer.multi_latent_attention:MultiLatentAttention.forward"
@@ -125,7 +125,11 @@ PATCH = Patch(
         *wrap_attention_layer(check_boundaries),
         wrap(_LATENT, check_boundaries, needed=_TAKES_PACKING),
         wrap(_LATENT, refuse_cut_tables, needed=_TAKES_PACKING, when={"megatron-core": "<0.14"}),
-        wrap("megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb", rotate_by_gather, needed=always),
+        wrap(
+            "megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb",
+            rotate_by_gather,
+            confirm=mentions("_apply_rotary_pos_emb_bshd"),
+        ),
         wrap(f"{_GPT}.forward", announce_packing, needed=_TAKES_PACKING, when={"megatron-core": ">=0.12,<0.13"}),
         wrap(f"{_GPT}._preprocess", announce_packing, needed=_TAKES_PACKING, when={"megatron-core": ">=0.13,<0.21"}),
     ],

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, corrected, mentions, wrap
 from mcompat.patches.bridges._targets import AUTO_BRIDGE, megatron_bridge
 
 
@@ -21,6 +21,8 @@ def copy_head_dim(original: Function) -> Function:
         provider = original(self, *args, **kwargs)
         head_dim = getattr(text_config(config_of(self)), "head_dim", None)
         if head_dim and not provider.multi_latent_attention:
+            if (built := provider.kv_channels or provider.hidden_size // provider.num_attention_heads) != head_dim:
+                corrected(PATCH.id, f"attention heads would be {built} wide, and not the config's {head_dim}")
             provider.kv_channels = head_dim
         return provider
 
@@ -31,5 +33,6 @@ PATCH = Patch(
     id="megatron-bridge-head-dim",
     symptom="RuntimeError: shape is invalid for input of size, while loading linear_qkv",
     when=megatron_bridge("<0.3"),
-    actions=[wrap(f"{AUTO_BRIDGE}.to_megatron_provider", copy_head_dim, needed=always)],
+    kind="correction",
+    actions=[wrap(f"{AUTO_BRIDGE}.to_megatron_provider", copy_head_dim, confirm=mentions("provider_bridge"))],
 )

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, mentions, wrap
 from mcompat.patches.bridges._targets import AUTO_BRIDGE, LLM_BRIDGE, MBRIDGE, MEGATRON_BRIDGE
 
 
@@ -42,10 +42,11 @@ PATCHES = tuple(
         id=f"{next(iter(bridge))}-ignored-config",
         symptom="Wrong logits, and no message, for a model with YaRN or a sliding window",
         when=bridge,
-        actions=[wrap(target, make, needed=always)],
+        kind="correction",
+        actions=[wrap(target, make, confirm=mentions(name))],
     )
-    for bridge, target, make in (
-        (MBRIDGE, f"{LLM_BRIDGE}._model_provider", for_mbridge),
-        (MEGATRON_BRIDGE, f"{AUTO_BRIDGE}.to_megatron_provider", for_megatron_bridge),
+    for bridge, target, make, name in (
+        (MBRIDGE, f"{LLM_BRIDGE}._model_provider", for_mbridge, "_get_gptmodel_args"),
+        (MEGATRON_BRIDGE, f"{AUTO_BRIDGE}.to_megatron_provider", for_megatron_bridge, "provider_bridge"),
     )
 )

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, mentions, wrap
 from mcompat.patches.bridges._targets import MODEL_BRIDGE, megatron_bridge
 
 
@@ -28,5 +28,11 @@ PATCH = Patch(
     id="megatron-bridge-load-arguments",
     symptom="ValueError: hf_pretrained.state.source is required for weight ordering",
     when=megatron_bridge("<0.3"),
-    actions=[wrap(f"{MODEL_BRIDGE}.load_weights_hf_to_megatron", accept_either_order, needed=always)],
+    actions=[
+        wrap(
+            f"{MODEL_BRIDGE}.load_weights_hf_to_megatron",
+            accept_either_order,
+            confirm=mentions("build_conversion_tasks"),
+        )
+    ],
 )

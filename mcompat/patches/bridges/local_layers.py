@@ -18,7 +18,7 @@ import re
 from functools import partial
 from typing import Any
 
-from mcompat.engine import Function, Patch, all_of, mentions, not_, wrap
+from mcompat.engine import Function, Patch, all_of, has_parameter, mentions, not_, wrap
 from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, MODELS, megatron_bridge, without_te
 
 _CONVERSION = f"{MODELS}.conversion"
@@ -168,21 +168,64 @@ PATCH = Patch(
     symptom="NameError: name 'TESpecProvider' is not defined",
     when=MEGATRON_BRIDGE,
     actions=[
-        wrap(f"{MODELS}.gpt_provider:transformer_engine_layer_spec", build_for_provider, needed=without_te),
-        wrap(f"{MODELS}.gpt_provider:GPTModelProvider.provide", build_blocks, needed=without_te),
-        wrap(f"{MODELS}.model_provider:_create_model", name_the_cause, needed=without_te),
+        wrap(
+            f"{MODELS}.gpt_provider:transformer_engine_layer_spec",
+            build_for_provider,
+            needed=without_te,
+            confirm=mentions("get_gpt_layer_with_transformer_engine_spec"),
+        ),
+        wrap(
+            f"{MODELS}.gpt_provider:GPTModelProvider.provide",
+            build_blocks,
+            needed=without_te,
+            confirm=mentions("transformer_layer_spec"),
+        ),
+        wrap(
+            f"{MODELS}.model_provider:_create_model",
+            name_the_cause,
+            needed=without_te,
+            confirm=has_parameter("model_provider"),
+        ),
         wrap(
             f"{MODELS}.gpt.gpt_builder:GPTModelBuilder.build_model",
             build_for_builder,
             needed=without_te,
+            confirm=mentions("_model_config"),
             when=megatron_bridge(">=0.8"),
         ),
-        wrap(f"{MODELS}.transformer_config:TransformerConfig.finalize", turn_off_fusions, needed=without_te),
-        wrap(f"{MODELS}.transformer_config:MLATransformerConfig.finalize", turn_off_fusions, needed=without_te),
-        wrap(f"{MODELS}.model_provider:_create_model", mark_shards, needed=without_te, when={"megatron-core": "<0.18"}),
-        wrap(f"{_CONVERSION}.param_mapping:get_module_and_param_from_name", find_ungrouped, needed=without_te),
-        wrap(_LOOKUP, fall_back_on_te_names, needed=without_te),
-        wrap(_LOOKUP, prefer_grouped_names, needed=without_te, when=_BEFORE_LOCAL_EXPERTS),
+        wrap(
+            f"{MODELS}.transformer_config:TransformerConfig.finalize",
+            turn_off_fusions,
+            needed=without_te,
+            confirm=mentions("__post_init__"),
+        ),
+        wrap(
+            f"{MODELS}.transformer_config:MLATransformerConfig.finalize",
+            turn_off_fusions,
+            needed=without_te,
+            confirm=mentions("__post_init__"),
+        ),
+        wrap(
+            f"{MODELS}.model_provider:_create_model",
+            mark_shards,
+            needed=without_te,
+            confirm=has_parameter("model_provider"),
+            when={"megatron-core": "<0.18"},
+        ),
+        wrap(
+            f"{_CONVERSION}.param_mapping:get_module_and_param_from_name",
+            find_ungrouped,
+            needed=without_te,
+            confirm=has_parameter("param_name"),
+        ),
+        wrap(_LOOKUP, fall_back_on_te_names, needed=without_te, confirm=mentions("_compiled_patterns")),
+        wrap(
+            _LOOKUP,
+            prefer_grouped_names,
+            needed=without_te,
+            confirm=mentions("_compiled_patterns"),
+            when=_BEFORE_LOCAL_EXPERTS,
+        ),
         wrap(
             f"{_CONVERSION}.model_bridge:_megatron_local_name_to_global",
             number_experts_globally,

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, mentions, not_, refuse, wrap
+from mcompat.engine import Function, Patch, corrected, mentions, not_, refuse, wrap
 from mcompat.patches.bridges._targets import MBRIDGE
 
 _FIXED = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -25,6 +25,7 @@ def read_rope_type(original: Function) -> Function:
             return arguments
         if rope_type(scaling) != "llama3" or any(scaling.get(key, value) != value for key, value in _FIXED.items()):
             refuse(f"Llama with rope_scaling={scaling}", why="it would be applied as linear scaling", package="mbridge")
+        corrected(PATCH.id, "Llama 3's rope scaling would be applied as linear scaling")
         arguments.pop("seq_len_interpolation_factor", None)
         return {**arguments, "rope_scaling": True, "rope_scaling_factor": scaling["factor"]}
 
@@ -35,6 +36,7 @@ PATCH = Patch(
     id="mbridge-llama-rope-scaling",
     symptom="Wrong logits for Llama 3.1 and later",
     when=MBRIDGE,
+    kind="correction",
     actions=[
         wrap("mbridge.models.llama:LLaMABridge._get_gptmodel_args", read_rope_type, needed=not_(mentions("llama3")))
     ],

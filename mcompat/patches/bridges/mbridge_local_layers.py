@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, wrap
+from mcompat.engine import Function, Patch, has_parameter, mentions, wrap
 from mcompat.patches.bridges._targets import BRIDGE, LLM_BRIDGE, MBRIDGE, without_te
 
 
@@ -51,9 +51,19 @@ PATCH = Patch(
     symptom="NotImplementedError: Unsupported parameter name: decoder.layers.0.input_layernorm.weight",
     when=MBRIDGE,
     actions=[
-        wrap("mbridge.core.llm_bridge:get_gpt_decoder_block_spec", build_local, needed=without_te),
-        wrap(f"{LLM_BRIDGE}._build_base_config", turn_off_fusions, needed=without_te),
-        wrap(f"{BRIDGE}.load_weights", rename, needed=without_te),
-        wrap(f"{BRIDGE}.export_weights", rename, needed=without_te),
+        wrap(
+            "mbridge.core.llm_bridge:get_gpt_decoder_block_spec",
+            build_local,
+            needed=without_te,
+            confirm=has_parameter("use_transformer_engine"),
+        ),
+        wrap(
+            f"{LLM_BRIDGE}._build_base_config",
+            turn_off_fusions,
+            needed=without_te,
+            confirm=mentions("masked_softmax_fusion"),
+        ),
+        wrap(f"{BRIDGE}.load_weights", rename, needed=without_te, confirm=mentions("_weight_name_mapping_mcore_to_hf")),
+        wrap(f"{BRIDGE}.export_weights", rename, needed=without_te, confirm=mentions("_weight_to_hf_format")),
     ],
 )

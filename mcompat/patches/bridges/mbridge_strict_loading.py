@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, mentions, wrap
 from mcompat.patches.bridges._targets import BRIDGE, MBRIDGE
 
 
@@ -38,8 +38,9 @@ PATCH = Patch(
     id="mbridge-strict-loading",
     symptom="IndexError: list index out of range, in _weight_name_mapping_other",
     when=MBRIDGE,
+    kind="correction",
     actions=[
-        wrap(f"{BRIDGE}.load_weights", check_load, needed=always),
-        wrap(f"{BRIDGE}.export_weights", check_export, needed=always),
+        wrap(f"{BRIDGE}.load_weights", check_load, confirm=mentions("_weight_name_mapping_mcore_to_hf")),
+        wrap(f"{BRIDGE}.export_weights", check_export, confirm=mentions("_weight_to_hf_format")),
     ],
 )

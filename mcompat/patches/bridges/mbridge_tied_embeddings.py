@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, refuse, wrap
+from mcompat.engine import Function, Patch, corrected, mentions, refuse, wrap
 from mcompat.patches.bridges._targets import BRIDGE, MBRIDGE
 
 _OUTPUT = "output_layer.weight"
@@ -22,9 +22,16 @@ _EMBEDDING = "embedding.word_embeddings.weight"
 
 
 def own_table(original: Function) -> Function:
+    edited_tables: set[int] = set()  # the classes' tables that a tied model would have changed
+
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         self._DIRECT_MAPPING = dict(self._DIRECT_MAPPING)
         original(self, *args, **kwargs)
+        shared = type(self)._DIRECT_MAPPING
+        if self._DIRECT_MAPPING.get(_OUTPUT) != shared.get(_OUTPUT):
+            edited_tables.add(id(shared))
+        elif id(shared) in edited_tables:
+            corrected(PATCH.id, "this untied model would look for its output layer under the embedding's name")
 
     return __init__
 
@@ -65,9 +72,10 @@ PATCH = Patch(
     id="mbridge-tied-embeddings",
     symptom="ValueError: Weights set() not found in safetensors files",
     when=MBRIDGE,
+    kind="correction",
     actions=[
-        wrap(f"{BRIDGE}.__init__", own_table, needed=always),
-        wrap(f"{BRIDGE}.load_weights", load_tied, needed=always),
-        wrap(f"{BRIDGE}.export_weights", protect_embedding, needed=always),
+        wrap(f"{BRIDGE}.__init__", own_table, confirm=mentions("_adjust_mapping_for_shared_weights")),
+        wrap(f"{BRIDGE}.load_weights", load_tied, confirm=mentions("_get_safetensor_io")),
+        wrap(f"{BRIDGE}.export_weights", protect_embedding, confirm=mentions("_weight_to_hf_format")),
     ],
 )

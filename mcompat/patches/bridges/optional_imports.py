@@ -11,11 +11,15 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 
-from mcompat.engine import Action, Patch, around_import, package_absent
+from mcompat.engine import Action, Patch, around_import, imports, package_absent
 from mcompat.engine.patch import Probe
 from mcompat.patches.bridges._targets import MBRIDGE, MEGATRON_BRIDGE, MODELS, megatron_bridge, without_te
 
 _MAMBA_KERNELS = "megatron.core.inference.contexts.attention_context.triton.tensor_ops"
+
+
+def imports_any(module: object) -> bool:
+    return any(imports(package)(module) for package in ("transformer_engine", "modelopt", "triton"))
 
 
 def stand_ins(module: str, when: dict[str, str] | None = None, needed: Probe = without_te) -> Action:
@@ -24,7 +28,7 @@ def stand_ins(module: str, when: dict[str, str] | None = None, needed: Probe = w
 
         return importing(module)
 
-    return around_import(module, context, needed=needed, when=when)
+    return around_import(module, context, needed=needed, confirm=imports_any, when=when)
 
 
 PATCHES = (

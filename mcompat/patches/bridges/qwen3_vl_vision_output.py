@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always
+from mcompat.engine import Function, Patch, mentions
 from mcompat.patches.bridges._qwen3_vl import MEGATRON_BRIDGE_VL, wrap_if_present
 from mcompat.patches.bridges._targets import megatron_bridge
 
@@ -31,5 +31,7 @@ PATCH = Patch(
     id="megatron-bridge-qwen3-vl-vision-output",
     symptom="ValueError: too many values to unpack (expected 2), in Qwen3VLModel.forward",
     when={**megatron_bridge("<0.4"), "transformers": ">=5"},
-    actions=[wrap_if_present(MEGATRON_BRIDGE_VL, "model:Qwen3VLModel.__init__", hook_the_tower, always)],
+    actions=[
+        wrap_if_present(MEGATRON_BRIDGE_VL, "model:Qwen3VLModel.__init__", hook_the_tower, mentions("vision_model"))
+    ],
 )

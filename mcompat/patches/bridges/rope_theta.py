@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, corrected, mentions, wrap
 from mcompat.patches.bridges._targets import AUTO_BRIDGE, BRIDGE, MBRIDGE, MODEL_BRIDGE, megatron_bridge
 
 
@@ -31,6 +31,18 @@ def reading(find_config: Function) -> Callable[[Function], Function]:
     return make
 
 
+def for_provider(original: Function) -> Function:
+    read = _argument(original)
+
+    def hf_config_to_provider_kwargs(self: Any, hf_config: Any, *args: Any, **kwargs: Any) -> Any:
+        fields = read(self, hf_config, *args, **kwargs)
+        if not hasattr(hf_config, "rope_theta") and fields.get("rotary_base", 10000) != 10000:
+            corrected("megatron-bridge-rope-theta", f"rope would have a base of 10000, not {fields['rotary_base']}")
+        return fields
+
+    return hf_config_to_provider_kwargs
+
+
 _argument = reading(lambda self, hf_config, *args, **kwargs: hf_config)
 _attribute = reading(lambda self, *args, **kwargs: self.hf_config)
 _pretrained = reading(lambda self, *args, **kwargs: getattr(self.hf_pretrained, "config", self.hf_pretrained))
@@ -40,20 +52,25 @@ PATCHES = (
         id="mbridge-rope-theta",
         symptom="AttributeError: 'Qwen3Config' object has no attribute 'rope_theta'",
         when=MBRIDGE,
+        kind="correction",
         actions=[
-            wrap(f"{BRIDGE}.__init__", _argument, needed=always),
-            wrap(f"{BRIDGE}.set_extra_args", _attribute, needed=always),
-            wrap(f"{BRIDGE}.get_model", _attribute, needed=always),
+            wrap(f"{BRIDGE}.__init__", _argument, confirm=mentions("_build_config")),
+            wrap(f"{BRIDGE}.set_extra_args", _attribute, confirm=mentions("_build_config")),
+            wrap(f"{BRIDGE}.get_model", _attribute, confirm=mentions("_model_provider")),
         ],
     ),
     Patch(
         id="megatron-bridge-rope-theta",
         symptom="Wrong logits under transformers 5: the provider has rotary_base=10000",
         when=megatron_bridge("<0.4"),
+        kind="correction",
         actions=[
-            wrap(f"{AUTO_BRIDGE}.to_megatron_provider", _pretrained, needed=always),
+            wrap(f"{AUTO_BRIDGE}.to_megatron_provider", _pretrained, confirm=mentions("provider_bridge")),
             wrap(
-                f"{MODEL_BRIDGE}.hf_config_to_provider_kwargs", _argument, needed=always, when=megatron_bridge(">=0.3")
+                f"{MODEL_BRIDGE}.hf_config_to_provider_kwargs",
+                for_provider,
+                confirm=mentions("rope_scaling"),
+                when=megatron_bridge(">=0.3"),
             ),
         ],
     ),

@@ -10,8 +10,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, corrected, mentions, wrap
 from mcompat.patches.bridges._targets import AUTO_BRIDGE, LLM_BRIDGE, MBRIDGE, megatron_bridge
+
+_FAULT = "the router would weigh its experts otherwise than the model's config says"
 
 
 def _router_fields(config: Any) -> dict[str, bool]:
@@ -24,7 +26,10 @@ def _router_fields(config: Any) -> dict[str, bool]:
 
 def for_mbridge(original: Function) -> Function:
     def _build_base_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self, *args, **{**kwargs, **_router_fields(self.hf_config)})
+        fields = _router_fields(self.hf_config)
+        if any(kwargs.get(name, False) != value and name not in self.extra_args for name, value in fields.items()):
+            corrected("mbridge-router-normalization", _FAULT)
+        return original(self, *args, **{**kwargs, **fields})
 
     return _build_base_config
 
@@ -35,6 +40,8 @@ def for_megatron_bridge(original: Function) -> Function:
     def to_megatron_provider(self: Any, *args: Any, **kwargs: Any) -> Any:
         provider = original(self, *args, **kwargs)
         for name, value in _router_fields(config_of(self)).items():
+            if getattr(provider, name) != value:
+                corrected("megatron-bridge-router-normalization", _FAULT)
             setattr(provider, name, value)
         return provider
 
@@ -48,12 +55,14 @@ PATCHES = (
         id="mbridge-router-normalization",
         symptom=_SYMPTOM,
         when=MBRIDGE,
-        actions=[wrap(f"{LLM_BRIDGE}._build_base_config", for_mbridge, needed=always)],
+        kind="correction",
+        actions=[wrap(f"{LLM_BRIDGE}._build_base_config", for_mbridge, confirm=mentions("extra_args"))],
     ),
     Patch(
         id="megatron-bridge-router-normalization",
         symptom=_SYMPTOM,
         when=megatron_bridge("<0.6"),
-        actions=[wrap(f"{AUTO_BRIDGE}.to_megatron_provider", for_megatron_bridge, needed=always)],
+        kind="correction",
+        actions=[wrap(f"{AUTO_BRIDGE}.to_megatron_provider", for_megatron_bridge, confirm=mentions("provider_bridge"))],
     ),
 )

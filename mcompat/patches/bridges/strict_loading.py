@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Journal, Patch, always, custom, wrap
+from mcompat.engine import Function, Journal, Patch, custom, has_parameter, mentions, wrap
 from mcompat.engine.actions import install_wrapper
 from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, MODEL_BRIDGE, MODELS, megatron_bridge
 
@@ -164,14 +164,33 @@ PATCH = Patch(
     id="megatron-bridge-strict-loading",
     symptom="AttributeError: 'NoneType' object has no attribute 'megatron_module'",
     when=MEGATRON_BRIDGE,
+    kind="correction",
     actions=[
-        wrap(f"{MODEL_BRIDGE}._megatron_global_param_names_all_pp_ranks", skip_declared, needed=always),
-        wrap(f"{MODEL_BRIDGE}.build_conversion_tasks", check_weights, needed=always),
-        custom(MODEL_BRIDGE, check_every_class, needed=always),
-        wrap(f"{MODEL_BRIDGE}._validate_conversion_mappings", explain_unmapped, needed=always, when=_STRICT_UPSTREAM),
-        wrap(f"{MODEL_BRIDGE}.load_weights_hf_to_megatron", mark_load, needed=always),
-        wrap(f"{MODEL_BRIDGE}.stream_weights_hf_to_megatron", mark_stream, needed=always),
-        wrap(f"{MODELS}.model_provider:_create_model", initialize, needed=always),
-        wrap(f"{MODELS}.model_provider:build_distributed_models", initialize, needed=always, when=_STRICT_UPSTREAM),
+        wrap(
+            f"{MODEL_BRIDGE}._megatron_global_param_names_all_pp_ranks",
+            skip_declared,
+            confirm=mentions("_cached_param_names"),
+        ),
+        wrap(
+            f"{MODEL_BRIDGE}.build_conversion_tasks",
+            check_weights,
+            confirm=mentions("_megatron_global_param_names_all_pp_ranks"),
+        ),
+        custom(MODEL_BRIDGE, check_every_class, confirm=lambda bridge: hasattr(bridge, "build_conversion_tasks")),
+        wrap(
+            f"{MODEL_BRIDGE}._validate_conversion_mappings",
+            explain_unmapped,
+            confirm=mentions("megatron_to_hf_lookup"),
+            when=_STRICT_UPSTREAM,
+        ),
+        wrap(f"{MODEL_BRIDGE}.load_weights_hf_to_megatron", mark_load, confirm=mentions("build_conversion_tasks")),
+        wrap(f"{MODEL_BRIDGE}.stream_weights_hf_to_megatron", mark_stream, confirm=mentions("build_conversion_tasks")),
+        wrap(f"{MODELS}.model_provider:_create_model", initialize, confirm=has_parameter("model_provider")),
+        wrap(
+            f"{MODELS}.model_provider:build_distributed_models",
+            initialize,
+            confirm=has_parameter("model_config"),
+            when=_STRICT_UPSTREAM,
+        ),
     ],
 )

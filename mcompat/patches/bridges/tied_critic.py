@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, mentions, wrap
 from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, MODEL_BRIDGE
 
 
@@ -30,5 +30,5 @@ PATCH = Patch(
     id="megatron-bridge-tied-critic",
     symptom="The process aborts while loading a critic with tied embeddings on two pipeline stages",
     when=MEGATRON_BRIDGE,
-    actions=[wrap(f"{MODEL_BRIDGE}._broadcast_shared_embeddings", spare_the_head, needed=always)],
+    actions=[wrap(f"{MODEL_BRIDGE}._broadcast_shared_embeddings", spare_the_head, confirm=mentions("output_layer"))],
 )

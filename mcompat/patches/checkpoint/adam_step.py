@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, mentions, wrap
 
 
 def allocate_before_first_step(original: Function) -> Function:
@@ -72,20 +72,21 @@ PATCH = Patch(
     id="checkpoint-adam-step",
     symptom="KeyError: 'step', or `assert len(steps) == 1`, when the distributed optimizer is saved or loaded",
     when={"megatron-core": ">=0.11"},
+    kind="correction",
     actions=[
-        wrap(f"{_OPTIMIZER}.state_dict", allocate_before_first_step, needed=always),
-        wrap(f"{_OPTIMIZER}.load_state_dict", count_for_each_parameter, needed=always),
+        wrap(f"{_OPTIMIZER}.state_dict", allocate_before_first_step, confirm=mentions("step")),
+        wrap(f"{_OPTIMIZER}.load_state_dict", count_for_each_parameter, confirm=mentions("step")),
         wrap(
             f"{_OPTIMIZER}._set_main_param_and_optimizer_states",
             keep_restored_step,
-            needed=always,
+            confirm=mentions("set_scaled_state"),
             when={"megatron-core": "<0.21"},
         ),
         *(
-            wrap(f"{_OPTIMIZER}.{method}", leave_out_step, needed=always, when={"megatron-core": releases})
-            for method, releases in (
-                ("_get_main_param_and_optimizer_states", "<0.12"),
-                ("get_parameter_state_dp_reshardable", ">=0.15,<0.16"),
+            wrap(f"{_OPTIMIZER}.{method}", leave_out_step, confirm=mentions(name), when={"megatron-core": releases})
+            for method, releases, name in (
+                ("_get_main_param_and_optimizer_states", "<0.12", "state"),
+                ("get_parameter_state_dp_reshardable", ">=0.15,<0.16", "gbuf_ranges"),
             )
         ),
     ],

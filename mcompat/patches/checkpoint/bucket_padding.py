@@ -11,13 +11,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, mentions, not_, wrap
+from mcompat.engine import Function, Patch, corrected, mentions, not_, wrap
 
 
 def _restore_padding(buffer: Any, states: dict[str, Any]) -> None:
     sizes = [(bucket.numel_unpadded, bucket.grad_data.numel()) for bucket in buffer.buckets]
     if all(used == padded for used, padded in sizes[:-1]):
         return
+    corrected(PATCH.id, "parameters after the first bucket would be paired with the optimizer state of others")
     for name, gathered in states.items():
         if name != "numel_unpadded":
             states[name] = gathered.new_zeros(sum(padded for _, padded in sizes))
@@ -51,6 +52,7 @@ PATCH = Patch(
     id="checkpoint-bucket-padding",
     symptom="The loss jumps after resuming from fully_reshardable optimizer state",
     when={"megatron-core": ">=0.15,<0.20"},
+    kind="correction",
     actions=[
         wrap(
             "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.sharded_param_state_fully_reshardable",

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, has_parameter, signature_of, wrap
+from mcompat.engine import Function, Patch, has_parameter, signature_of, wrap
 
 
 def use_writable_format(original: Function) -> Function:
@@ -54,6 +54,10 @@ PATCH = Patch(
             use_writable_format,
             needed=has_parameter("sharding_type"),
         ),
-        wrap("megatron.core.dist_checkpointing.serialization:save", record_written_format, needed=always),
+        wrap(
+            "megatron.core.dist_checkpointing.serialization:save",
+            record_written_format,
+            confirm=has_parameter("sharded_state_dict"),
+        ),
     ],
 )

@@ -11,7 +11,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, mentions, wrap
 from mcompat.errors import MCompatWarning
 
 _STRATEGIES = "megatron.core.dist_checkpointing.strategies"
@@ -49,9 +49,9 @@ PATCH = Patch(
         wrap(
             f"{_STRATEGIES}.nvrx:has_nvrx_async_support",
             old_is_absent,
-            needed=always,
+            confirm=mentions("is_nvrx_min_version"),
             when={"megatron-core": ">=0.17.1"},
         ),
-        wrap(f"{_STRATEGIES}.torch:get_async_strategy", fall_back, needed=always),
+        wrap(f"{_STRATEGIES}.torch:get_async_strategy", fall_back, confirm=mentions("_import_mcore_async")),
     ],
 )

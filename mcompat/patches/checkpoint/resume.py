@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, has_parameter, signature_of, wrap
+from mcompat.engine import Function, Patch, has_parameter, signature_of, wrap
 
 _DEFAULT_STRICTNESS = "assume_ok_unexpected"
 
@@ -68,7 +68,11 @@ PATCH = Patch(
     when={"megatron-core": ">=0.11"},
     actions=[
         wrap(f"{_SERIALIZATION}:load", load_any_layout, needed=has_parameter("checkpoint_dir")),
-        wrap(f"{_SERIALIZATION}:load_sharded_metadata", hide_what_is_read_otherwise, needed=always),
+        wrap(
+            f"{_SERIALIZATION}:load_sharded_metadata",
+            hide_what_is_read_otherwise,
+            confirm=has_parameter("checkpoint_dir"),
+        ),
         *(
             wrap(
                 f"megatron.core.optimizer.{optimizer}.sharded_state_dict",

@@ -36,6 +36,7 @@ PATCH = Patch(
     id="checkpoint-sgd-momentum",
     symptom="TypeError: 'NoneType' object is not callable, in sharded_state_dict(is_loading=True)",
     when={"megatron-core": ">=0.11"},
+    kind="correction",
     actions=[
         wrap(
             "megatron.core.optimizer.optimizer:MegatronOptimizer.__init__",

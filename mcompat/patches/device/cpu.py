@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Journal, Patch, always, custom, has_parameter, replace, wrap
+from mcompat.engine import Function, Journal, Patch, custom, has_parameter, replace, wrap
 from mcompat.engine.overlay import Overlay, is_real_module
 from mcompat.engine.selection import CPU_DEVICE
 
@@ -25,6 +25,10 @@ def share_generator(random: Any, journal: Journal) -> None:
     from mcompat.patches.device.impl import megatron_rng
 
     megatron_rng.install(random, journal)
+
+
+def is_torchs(jit_fuser: Any) -> bool:
+    return bool(jit_fuser.__module__.startswith("torch"))
 
 
 def run_eagerly(jit_fuser: Any) -> Any:
@@ -63,9 +67,14 @@ PATCH = Patch(
     when={"torch": ""},
     opt_in=True,
     actions=[
-        custom("torch", redirect_torch, needed=always),
-        custom("megatron.core.tensor_parallel.random", share_generator, needed=always, when=CORE),
-        replace("megatron.core.jit:jit_fuser", run_eagerly, needed=always, when=CORE),
+        custom("torch", redirect_torch),
+        custom(
+            "megatron.core.tensor_parallel.random",
+            share_generator,
+            confirm=lambda random: hasattr(random, "_set_cuda_rng_state"),
+            when=CORE,
+        ),
+        replace("megatron.core.jit:jit_fuser", run_eagerly, confirm=is_torchs, when=CORE),
         *(
             replace(f"{module}:torch", read_index_as_cpu, needed=is_real_module, when={"megatron-core": ">=0.15"})
             for module in DEVICE_INDEX_USERS

@@ -14,7 +14,7 @@ import inspect
 from collections.abc import Collection
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, refuse, wrap
+from mcompat.engine import Function, Patch, mentions, refuse, wrap
 
 
 @functools.lru_cache(maxsize=256)
@@ -44,5 +44,5 @@ PATCH = Patch(
     id="own-layer-keywords",
     symptom="TypeError: Gemma3TransformerLayer.__init__() got an unexpected keyword argument 'pg_collection'",
     when={"megatron-core": ">=0.11"},
-    actions=[wrap("megatron.core.transformer.spec_utils:build_module", fit_keywords, needed=always)],
+    actions=[wrap("megatron.core.transformer.spec_utils:build_module", fit_keywords, confirm=mentions("submodules"))],
 )

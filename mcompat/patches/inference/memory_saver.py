@@ -14,7 +14,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mcompat.engine import Patch, around_import
+from mcompat.engine import Patch, around_import, imports
 
 _SAVER = "torch_memory_saver"
 
@@ -45,5 +45,12 @@ PATCH = Patch(
     id="memory-saver-mode",
     symptom="AssertionError: Only hook_mode=preload supports pauseable CUDA Graph currently",
     when={"megatron-core": ">=0.16"},
-    actions=[around_import("megatron.core.inference.contexts.dynamic_context", keep_mode, needed=mode_is_chosen)],
+    actions=[
+        around_import(
+            "megatron.core.inference.contexts.dynamic_context",
+            keep_mode,
+            needed=mode_is_chosen,
+            confirm=imports("hook_mode"),
+        )
+    ],
 )

@@ -29,5 +29,6 @@ PATCH = Patch(
     symptom="Weights gathered by partition_stride have the gate and up halves of linear_fc1 mixed",
     when={"megatron-core": ">=0.11,<0.16"},
     opt_in=True,
+    kind="alignment",
     actions=[wrap("megatron.core.transformer.mlp:MLP.__init__", mark_stride, needed=not_(mentions("stride")))],
 )

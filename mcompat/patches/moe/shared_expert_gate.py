@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, has_parameter, mentions, wrap
 from mcompat.engine.fields import Field, add_fields, given
 
 CONFIG = "megatron.core.transformer.transformer_config:TransformerConfig"
@@ -43,10 +43,10 @@ PATCH = Patch(
         wrap(
             "megatron.core.transformer.moe.shared_experts:SharedExpertMLP.__init__",
             follow_config,
-            needed=always,
+            confirm=has_parameter("gate"),
             when=OLD,
         ),
-        wrap("megatron.core.transformer.spec_utils:build_module", follow_spec, needed=always, when=NEW),
+        wrap("megatron.core.transformer.spec_utils:build_module", follow_spec, confirm=mentions("params"), when=NEW),
     ],
     covers=[f"{CONFIG}({NAME})"],
 )

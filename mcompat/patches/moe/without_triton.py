@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from mcompat.engine import Action, Function, Patch, around_import, refuse
+from mcompat.engine import Action, Function, Patch, around_import, imports, refuse
 
 
 class Kernel:
@@ -62,7 +62,9 @@ def triton_is_absent(_: object) -> bool:
 
 def _action(module: str, range_: str) -> Action:
     context = functools.partial(placeholder_for, module)
-    return around_import(module, context, needed=triton_is_absent, when={"megatron-core": range_})
+    return around_import(
+        module, context, needed=triton_is_absent, confirm=imports("triton"), when={"megatron-core": range_}
+    )
 
 
 PATCH = Patch(

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, has_parameter, refuse, wrap
+from mcompat.engine import Function, Patch, has_parameter, mentions, refuse, wrap
 from mcompat.patches.attention._shared import Argument, packs_locally
 
 _BLOCK = "megatron.core.transformer.multi_token_prediction:MultiTokenPredictionBlock.forward"
@@ -48,7 +48,7 @@ PATCH = Patch(
     symptom="A wrong multi-token prediction loss, and no message, under context parallelism or with padded sequences",
     when={"megatron-core": ">=0.12,<0.20"},
     actions=[
-        wrap(_BLOCK, refuse_ranks, needed=always, when={"megatron-core": "<0.14"}),
+        wrap(_BLOCK, refuse_ranks, confirm=mentions("roll_tensor"), when={"megatron-core": "<0.14"}),
         wrap(_BLOCK, refuse_padding, needed=has_parameter("packed_seq_params"), when={"megatron-core": ">=0.16"}),
     ],
 )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, package_absent, wrap
+from mcompat.engine import Function, Patch, mentions, package_absent, wrap
 
 TEST = "megatron.core.tensor_parallel.inference_layers:is_inference_column_parallel_linear"
 
@@ -26,5 +26,5 @@ PATCH = Patch(
     id="mtp-without-te",
     symptom="TypeError: isinstance() arg 2 must be a type ... when instantiating MultiTokenPredictionLayer",
     when={"megatron-core": ">=0.20"},
-    actions=[wrap(TEST, allow_for_mocks, needed=package_absent("transformer-engine"))],
+    actions=[wrap(TEST, allow_for_mocks, needed=package_absent("transformer-engine"), confirm=mentions("isinstance"))],
 )

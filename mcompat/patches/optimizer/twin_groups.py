@@ -13,10 +13,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, corrected, has_parameter, mentions, wrap
 
 KEY = "is_decoupled_lr"
 IDENTIFIER = ("wd_mult", "lr_mult", "is_expert_parallel", KEY)
+SETTINGS = ("max_lr", "min_lr", "start_wd", "end_wd")
 Groups = Iterable[dict[str, Any]]
 
 
@@ -39,6 +40,8 @@ def told_apart(current: Callable[[], Groups], saved: Groups) -> Iterator[None]:
     theirs, numbered = twins(saved), []
     for identifier, members in twins(current()).items():
         if len(members) == len(theirs.get(identifier, ())):
+            if len({repr([group.get(key) for key in SETTINGS]) for group in theirs[identifier]}) > 1:
+                corrected(PATCH.id, "parameter groups would resume with the rates and weight decay of another group")
             numbered += [*enumerate(members), *enumerate(theirs[identifier])]
     for number, group in numbered:
         if not isinstance(group[KEY], Numbered):
@@ -68,19 +71,22 @@ def in_loading(original: Function) -> Function:
     return load_state_dict
 
 
-# Only groups that the release would confuse are touched, so no probe is needed.
+# Only groups that the release would confuse are touched.
 PATCH = Patch(
     id="twin-param-groups",
     symptom="After a resume, parameter groups with different learning rates all have the same one",
     when={"megatron-core": ">=0.13,<0.19"},
+    kind="correction",
     actions=[
         wrap(
             "megatron.core.optimizer.optimizer:MegatronOptimizer._filter_and_reorder_param_groups",
             in_matching,
-            needed=always,
+            confirm=has_parameter("state_dict_groups"),
         ),
         wrap(
-            "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.load_state_dict", in_loading, needed=always
+            "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.load_state_dict",
+            in_loading,
+            confirm=mentions("param_groups"),
         ),
     ],
 )

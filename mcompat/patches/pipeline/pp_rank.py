@@ -11,10 +11,12 @@ It can go when every supported release passes `pp_rank` on to the layout.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from mcompat.engine import Action, Function, Patch, always, lacks_parameter, signature_of, wrap
+from mcompat.engine import Action, Function, Patch, corrected, has_parameter, lacks_parameter, signature_of, wrap
+from mcompat.engine.patch import Probe
 from mcompat.patches.pipeline import _targets as targets
 
 
@@ -31,7 +33,12 @@ def honour(position: int) -> Callable[[Function], Function]:
             if native:
                 kwargs["pp_rank"] = pp_rank
             with at_pp_rank(pp_rank, targets.config_in(args, kwargs)):
-                return original(*args, **kwargs)
+                answer = original(*args, **kwargs)
+            # Without a process group the release's own answer may be an error, and no number.
+            with contextlib.suppress(AssertionError):
+                if native and original(*args, **kwargs) != answer:
+                    corrected(PATCH.id, f"{original.__name__} would ignore pp_rank and answer for this rank")
+            return answer
 
         return function
 
@@ -57,17 +64,18 @@ _LACKING_OR_DROPPING = {
 }
 
 
-def _wrap(target: str, range_: str, needed: Callable[[Any], bool]) -> Action:
-    return wrap(target, honour(_POSITION[target] + 1), needed=needed, when={"megatron-core": range_})
+def _wrap(target: str, range_: str, **probe: Probe) -> Action:
+    return wrap(target, honour(_POSITION[target] + 1), when={"megatron-core": range_}, **probe)
 
 
 PATCH = Patch(
     id="pp-rank",
     symptom="TypeError: get_transformer_layer_offset() got an unexpected keyword argument 'pp_rank'",
     when={"megatron-core": ">=0.11"},
+    kind="correction",
     actions=[
-        *(_wrap(target, range_, always) for target, range_ in _LACKING_OR_DROPPING.items()),
-        *(_wrap(target, range_, lacks_parameter("pp_rank")) for target, range_ in _LACKING.items()),
+        *(_wrap(target, range_, confirm=has_parameter("config")) for target, range_ in _LACKING_OR_DROPPING.items()),
+        *(_wrap(target, range_, needed=lacks_parameter("pp_rank")) for target, range_ in _LACKING.items()),
     ],
     covers=[f"{target}(pp_rank)" for target in (*_LACKING_OR_DROPPING, *_LACKING)],
 )

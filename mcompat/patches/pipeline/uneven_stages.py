@@ -9,14 +9,16 @@ Megatron's own arithmetic is shown the same split, spelled in a way that it hand
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, corrected, mentions, wrap
 from mcompat.errors import UsageError
 
 FIRST, LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
 CONFIG = "megatron.core.transformer.transformer_config:TransformerConfig"
+_SPLITS = mentions(LAST)
 OLD = {"megatron-core": "<0.13"}
 
 
@@ -36,7 +38,11 @@ def respelled(config: Any) -> Any:
 
 def on_respelled(original: Function) -> Function:
     def function(config: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(respelled(config), *args, **kwargs)
+        answer = original(same_split := respelled(config), *args, **kwargs)
+        with contextlib.suppress(ZeroDivisionError, AssertionError):
+            if same_split is not config and original(config, *args, **kwargs) != answer:
+                corrected(PATCH.id, "this pipeline stage would take the layer numbers, and weights, of another")
+        return answer
 
     return function
 
@@ -62,11 +68,15 @@ PATCH = Patch(
     id="uneven-pipeline-stages",
     symptom="ZeroDivisionError with num_layers_in_first_pipeline_stage and num_layers_in_last_pipeline_stage",
     when={"megatron-core": ">=0.11"},
+    kind="correction",
     actions=[
-        wrap(f"{CONFIG}.__post_init__", allow_no_middle, needed=always, when=OLD),
+        wrap(f"{CONFIG}.__post_init__", allow_no_middle, confirm=_SPLITS, when=OLD),
         wrap(
-            "megatron.core.transformer.transformer_block:get_num_layers_to_build", on_respelled, needed=always, when=OLD
+            "megatron.core.transformer.transformer_block:get_num_layers_to_build",
+            on_respelled,
+            confirm=_SPLITS,
+            when=OLD,
         ),
-        wrap("megatron.core.transformer.transformer_layer:get_transformer_layer_offset", on_respelled, needed=always),
+        wrap("megatron.core.transformer.transformer_layer:get_transformer_layer_offset", on_respelled, confirm=_SPLITS),
     ],
 )

@@ -22,7 +22,7 @@ import copy
 import functools
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, lacks_parameter, mentions, signature_of, wrap
+from mcompat.engine import Function, Patch, lacks_parameter, mentions, signature_of, wrap
 
 _PACKAGE = "megatron.core.models.common.embeddings"
 _PLAIN = f"{_PACKAGE}.rotary_pos_embedding:RotaryEmbedding.forward"
@@ -120,7 +120,9 @@ PATCH = Patch(
     symptom="TypeError: RotaryEmbedding.forward() got an unexpected keyword argument 'packed_seq_params'",
     when={"megatron-core": ">=0.11"},
     actions=[
-        wrap(f"{_PACKAGE}.rope_utils:get_pos_emb_on_this_cp_rank", allow_whole_tables, needed=always),
+        wrap(
+            f"{_PACKAGE}.rope_utils:get_pos_emb_on_this_cp_rank", allow_whole_tables, confirm=mentions("index_select")
+        ),
         wrap(_PLAIN, translate_for_lengths, needed=lacks_parameter(*_KEYWORDS)),
         wrap(_YARN, translate_for_lengths, needed=lacks_parameter(*_KEYWORDS)),
         wrap(

@@ -43,6 +43,7 @@ PATCH = Patch(
     symptom="A framework's own multi-latent attention gives different numbers from 0.19, without an error",
     when={"megatron-core": ">=0.19"},
     opt_in=True,
+    kind="alignment",
     actions=[
         wrap(
             "megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb",

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, mentions, wrap
 
 NAME = "moe_use_legacy_grouped_gemm"
 
@@ -30,5 +30,7 @@ PATCH = Patch(
     id="training-args-legacy-grouped-gemm",
     symptom=f"AttributeError: 'Namespace' object has no attribute '{NAME}'",
     when={"megatron-core": ">=0.17"},
-    actions=[wrap("megatron.training.arguments:add_megatron_arguments", keep_default, needed=always)],
+    actions=[
+        wrap("megatron.training.arguments:add_megatron_arguments", keep_default, confirm=mentions("_add_moe_args"))
+    ],
 )

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, always, wrap
+from mcompat.engine import Function, Patch, mentions, wrap
 
 FLAG = "--wandb-run-id"
 
@@ -36,5 +36,7 @@ PATCH = Patch(
     id="training-args-wandb-run-id",
     symptom=f"argparse.ArgumentError: argument {FLAG}: conflicting option string: {FLAG}",
     when={"megatron-core": ">=0.21"},
-    actions=[wrap("megatron.training.arguments:add_megatron_arguments", yield_flag, needed=always)],
+    actions=[
+        wrap("megatron.training.arguments:add_megatron_arguments", yield_flag, confirm=mentions("_add_logging_args"))
+    ],
 )

@@ -1,12 +1,13 @@
 import pytest
 
-from mcompat.engine import Patch, always, wrap
-from mcompat.engine.plan import decide
+from mcompat.engine import Patch, all_of, always, mentions, not_, package_absent, wrap
+from mcompat.engine.plan import decide, plan
 from mcompat.engine.selection import Selection
+from mcompat.patches.manifest import PATCHES
 from mcompat.versions import Installed
 from tests.support.toy import add_100
 
-PROBED, UNPROBED = wrap("toy:f", add_100, needed=always), wrap("toy:g", add_100)
+PROBED, UNPROBED = wrap("toy:f", add_100, needed=mentions("x")), wrap("toy:g", add_100)
 
 
 @pytest.mark.parametrize(
@@ -17,7 +18,7 @@ PROBED, UNPROBED = wrap("toy:f", add_100, needed=always), wrap("toy:g", add_100)
         ("<0.16", "0.16.0rc0", [PROBED], ""),
         (">=0.16", "0.16.0rc0", [PROBED, UNPROBED], ""),
         (">=0.16", "0.16.1+abc", [PROBED, UNPROBED], ""),
-        (">=0.16", "9.0.0", [PROBED], ""),
+        (">=0.16", "9.0.0", [], "newer than the newest tested release, 0.21.0, and no probe can confirm it"),
         (">=0.16", "unknown", [PROBED], ""),
         (">=0.16", None, [], "megatron-core is not installed"),
     ],
@@ -27,6 +28,26 @@ def test_the_range_selects_and_only_probes_run_in_doubt(range_, version, tried, 
     decision = decide(patch, Selection(defaults=True), lambda name: version and Installed(name, version, ""))
     assert list(decision.actions) == tried
     assert reason in decision.status.reason
+
+
+@pytest.mark.parametrize(
+    ("probes", "tried"),
+    [
+        ({"needed": always}, False),
+        ({"needed": all_of(package_absent("apex"), not_(package_absent("torch")))}, False),
+        ({"needed": all_of(package_absent("apex"), mentions("x"))}, True),
+        ({"needed": package_absent("apex"), "confirm": mentions("x")}, True),
+    ],
+)
+def test_only_a_look_at_the_code_counts_on_an_untested_release(probes, tried):
+    patch = Patch("id", "symptom", {"megatron-core": ">=0.16"}, [wrap("toy:f", add_100, **probes)])
+    assert bool(decide(patch, Selection(defaults=True), lambda name: Installed(name, "9.0", "")).actions) is tried
+
+
+def test_every_patch_with_an_open_range_has_a_probe():
+    everything = Selection(named=frozenset(patch.id for patch in PATCHES))
+    decisions = plan(PATCHES, everything, lambda name: Installed(name, "99.0", ""))
+    assert [each.status.id for each in decisions if "no probe" in each.status.reason] == [], "give it confirm="
 
 
 def test_an_opt_in_patch_needs_its_name():

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from mcompat.engine import corrected
+
 
 def allocate_state(optimizer: Any) -> None:
     """Give torch's Adam the state that its first step would allocate."""
@@ -27,6 +29,7 @@ def separate_steps(optimizer: Any) -> None:
     for state in optimizer.state.values():
         if isinstance(step := state.get("step"), torch.Tensor):
             if id(step) in seen:
+                corrected("checkpoint-adam-step", "all parameters would share one step count, and each add one to it")
                 state["step"] = step.clone()
             seen.add(id(step))
 
