@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable
 
@@ -21,15 +22,19 @@ def start(device_only: bool = False) -> None:
 
 
 def apply(
-    only: Iterable[str] | str | None = None, skip: Iterable[str] | str | None = None, strict: bool | None = None
+    only: Iterable[str] | str | None = None,
+    skip: Iterable[str] | str | None = None,
+    strict: bool | None = None,
+    numerics: str | None = None,
 ) -> list[PatchStatus]:
     """Apply patches to the modules imported so far, and to the others when they are imported.
 
     `only` turns on just the patches named, opt-in ones included; patches that are already on stay on.
     `skip` turns patches off. With `strict` (default: MCOMPAT_STRICT), a patch that fails raises `PatchError`
     instead of warning; a patch named in `only` always does. A patch that another tool replaced is put back.
+    `numerics="0.21"` (default: MCOMPAT_NUMERICS) turns on every alignment, and `"none"` turns them off again.
     """
-    _select(only, skip, strict, automatic=False)
+    _select(only, skip, strict, automatic=False, numerics=numerics)
     return status()
 
 
@@ -51,7 +56,11 @@ def status() -> list[PatchStatus]:
 
 
 def _select(
-    only: Iterable[str] | str | None, skip: Iterable[str] | str | None, strict: bool | None, automatic: bool
+    only: Iterable[str] | str | None,
+    skip: Iterable[str] | str | None,
+    strict: bool | None,
+    automatic: bool,
+    numerics: str | None = None,
 ) -> None:
     for message in _settings.unknown_names(os.environ).values():
         warn_once(message)
@@ -59,6 +68,9 @@ def _select(
     named = None if only is None else parse_ids(only, PATCHES, "only=")
     skipped = parse_ids(skip or (), PATCHES, "skip=")
     selection = selection.with_request(named, skipped, strict, keep_skipped=automatic)
+    if numerics is not None:
+        release = _settings.read("MCOMPAT_NUMERICS", {"MCOMPAT_NUMERICS": str(numerics)}, shown_as="numerics")
+        selection = dataclasses.replace(selection, numerics=release is not None)
     if _trigger.armed():
         selection = selection.with_request(None, frozenset(), None, keep_skipped=True)
     _trigger.disarm()

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 ALL = "all"  # in MCOMPAT_DISABLE
 DEVICE_ONLY = "device"  # the MCOMPAT_AUTO value that the CPU device hands to child processes
+NUMERICS = "0.21"  # the release whose numbers the alignments give
 
 _ON = ("1", "true", "t", "yes", "y", "on", "enable", "enabled")
 _OFF = ("0", "false", "f", "no", "n", "off", "disable", "disabled", "none")
@@ -54,17 +55,18 @@ SETTINGS: "dict[str, Parser]" = {
     "MCOMPAT_DEVICE": _one_of("cpu", "cuda"),
     "MCOMPAT_DISABLE": _disabled_ids,
     "MCOMPAT_ENABLE": _enabled_ids,
+    "MCOMPAT_NUMERICS": lambda text: _one_of(NUMERICS)(NUMERICS if text == f"{NUMERICS}.0" else text),
     "MCOMPAT_STRICT": _switch,
 }
 
 
-def read(name: str, environ: "Mapping[str, str]" = os.environ) -> "Any":
+def read(name: str, environ: "Mapping[str, str]" = os.environ, shown_as: str = "") -> "Any":
     """One variable's parsed value. Raises `UsageError`, with the valid values, for any other."""
     text = environ.get(name, "").strip().strip(_QUOTES).strip().lower()
     try:
         return SETTINGS[name](text)
     except ValueError as error:
-        raise UsageError(f"{name}={environ[name]!r} is not understood; {error}") from None
+        raise UsageError(f"{shown_as or name}={environ[name]!r} is not understood; {error}") from None
 
 
 def read_all(environ: "Mapping[str, str]") -> "dict[str, Any]":

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from mcompat._settings import ALL, read_all
+from mcompat._settings import ALL, NUMERICS, read_all
 from mcompat.engine.patch import Patch
 from mcompat.errors import UsageError
+from mcompat.versions.ranges import fit
+from mcompat.versions.table import CORE
 
 CPU_DEVICE = "cpu-device"
 
@@ -27,6 +29,11 @@ def parse_ids(given: Iterable[str] | str, patches: Sequence[Patch], source: str,
     return ids
 
 
+def leads_to_numerics(patch: Patch) -> bool:
+    """An alignment that would change the target release itself leads away from it."""
+    return patch.kind == "alignment" and not fit(f"{NUMERICS}.0", patch.when.get(CORE, ""))
+
+
 @dataclass(frozen=True)
 class Selection:
     defaults: bool = False
@@ -37,6 +44,9 @@ class Selection:
     env_disabled: frozenset[str] = frozenset()
     env_strict: bool = False
     env_cpu: bool = False
+    numerics: bool | None = None  # every alignment; None leaves it to the environment
+    env_numerics: bool = False
+    alignments: frozenset[str] = frozenset()
 
     def with_environment(self, environ: Mapping[str, str], patches: Sequence[Patch]) -> Selection:
         """Checks every variable, so that a wrong one stops the start and not some later call."""
@@ -47,6 +57,8 @@ class Selection:
             env_disabled=parse_ids(settings["MCOMPAT_DISABLE"], patches, "MCOMPAT_DISABLE", ALL),
             env_strict=settings["MCOMPAT_STRICT"],
             env_cpu=settings["MCOMPAT_DEVICE"] == "cpu",
+            env_numerics=settings["MCOMPAT_NUMERICS"] is not None,
+            alignments=frozenset(patch.id for patch in patches if leads_to_numerics(patch)),
         )
 
     def with_request(
@@ -62,7 +74,12 @@ class Selection:
             strict=self.strict if strict is None else strict,
         )
 
+    def aligns(self) -> bool:
+        return self.env_numerics if self.numerics is None else self.numerics
+
     def asked_by_name(self, id_: str) -> bool:
+        if id_ in self.alignments and self.aligns() and (self.defaults or self.named):
+            return True
         return id_ in self.named or (self.defaults and id_ in self.env_enabled) or (id_ == CPU_DEVICE and self.env_cpu)
 
     def must_succeed(self, id_: str) -> bool:
@@ -76,6 +93,8 @@ class Selection:
             return "turned off by apply(skip=...)"
         if self.asked_by_name(patch.id):
             return None
+        if leads_to_numerics(patch):
+            return f"opt-in: set MCOMPAT_NUMERICS={NUMERICS} or MCOMPAT_ENABLE={patch.id}"
         if patch.opt_in:
             return "opt-in: set " + ("MCOMPAT_DEVICE=cpu" if patch.id == CPU_DEVICE else f"MCOMPAT_ENABLE={patch.id}")
         if not self.defaults:

@@ -62,9 +62,23 @@ def test_only_adds_skip_removes_and_revert_clears():
     assert on("import mcompat.auto; mcompat.revert()") == set()
 
 
+def test_numerics_turns_on_every_alignment_and_no_other_opt_in_patch():
+    defaults = {patch.id for patch in PATCHES if not patch.opt_in}
+    aligned = defaults | {patch.id for patch in PATCHES if patch.kind == "alignment"}
+    aligned -= {"apply-rotary-mla-default"}  # it leads away from 0.21
+    assert {"cp-loss-scale", "mla-softmax-scale"} <= aligned - defaults
+    assert on("import os; os.environ['MCOMPAT_NUMERICS'] = ' 0.21.0'; import mcompat.auto") == aligned
+    assert on("import mcompat; mcompat.apply(numerics='0.21'); mcompat.apply()") == aligned
+    assert on("import mcompat; mcompat.apply(numerics=0.21, skip='cp-loss-scale')") == aligned - {"cp-loss-scale"}
+    assert on("import mcompat; mcompat.apply(numerics='0.21'); mcompat.apply(numerics='none')") == defaults
+    with pytest.raises(mcompat.UsageError, match=r"numerics='0.16' is not understood; use 0.21"):
+        mcompat.apply(numerics="0.16")
+
+
 @pytest.mark.parametrize(
     ("env", "message"),
     [
+        ({"MCOMPAT_NUMERICS": "0.20"}, "MCOMPAT_NUMERICS='0.20' is not understood; use 0.21"),
         (
             {"MCOMPAT_DISABLE": "forward-los-mask"},
             "MCOMPAT_DISABLE: 'forward-los-mask' (did you mean 'forward-loss-mask'",
