@@ -56,5 +56,5 @@ def test_an_unknown_feature_lists_the_known_ones(feature):
 
 
 def test_the_manual_lists_exactly_the_features():
-    manual = (Path(__file__).parents[3] / "docs" / "versions-api.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "differences-api.md").read_text()
     assert sorted(re.findall(r"^\| `([a-z0-9-]+)` \| 0\.", manual, re.MULTILINE)) == sorted(FEATURES)
