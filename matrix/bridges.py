@@ -17,14 +17,17 @@ _TRANSFORMERS_5 = [
     if row.bridge == MEGATRON_BRIDGE and row.transformers.startswith("4")
 ]
 
+# mbridge has one release, so CI takes the ends, and one core of each API between them.
+_MBRIDGE_IN_CI = ("0.11.0", "0.13.1", "0.16.1", "0.19.2", "0.21.0")
+
 # What megatron-bridge imports besides torch and transformers. TransformerEngine, apex and modelopt stay out.
 _EXTRAS = ("omegaconf", "pillow")
 _EXTRAS_OF = {"5.23.0": ("datasets", "pydantic")}
 
 
-def _name(row: BridgeRow) -> str:
-    name = f"{row.bridge}-{row.version}-core-{row.core}"
-    return name if row in BRIDGE_ROWS else f"{name}-transformers-{row.transformers}"
+def name(row: BridgeRow) -> str:
+    pair = f"{row.bridge}-{row.version}-core-{row.core}"
+    return pair if row in BRIDGE_ROWS else f"{pair}-transformers-{row.transformers}"
 
 
 def environment(row: BridgeRow) -> Path:
@@ -33,21 +36,22 @@ def environment(row: BridgeRow) -> Path:
     requirements = [*pins, *_EXTRAS, *_EXTRAS_OF.get(row.transformers, ())]
     transformers = environments.layer(f"transformers-{row.transformers}", stack.python, requirements)
     wheels = [f"megatron-core=={row.core}", f"{row.bridge}=={row.version}"]
-    return environments.row(_name(row), stack, wheels, [transformers])
+    return environments.row(name(row), stack, wheels, [transformers])
 
 
 def _each(rows: Sequence[BridgeRow]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    return nox.parametrize("row", rows, ids=[_name(row) for row in rows])
+    in_ci = [name(row) for row in rows if row.bridge == MEGATRON_BRIDGE or row.core in _MBRIDGE_IN_CI]
+    return nox.parametrize("row", run.tiers([name(row) for row in rows], in_ci, rows))
 
 
-@nox.session(tags=["ci"])
+@nox.session
 @_each(BRIDGE_ROWS)
 def bridges(session: nox.Session, row: BridgeRow) -> None:
     """Hugging Face weights in and out through one bridge on one core."""
     run.pytest(session, environment(row), "tests/bridges")
 
 
-@nox.session(tags=["ci"])
+@nox.session
 @_each(_TRANSFORMERS_5)
 def bridges_transformers5(session: nox.Session, row: BridgeRow) -> None:
     """A megatron-bridge release of the time of transformers 4, under transformers 5."""
@@ -56,7 +60,7 @@ def bridges_transformers5(session: nox.Session, row: BridgeRow) -> None:
 
 
 @nox.session
-@_each([*BRIDGE_ROWS, *_TRANSFORMERS_5])
+@nox.parametrize("row", [*BRIDGE_ROWS, *_TRANSFORMERS_5], ids=[name(row) for row in (*BRIDGE_ROWS, *_TRANSFORMERS_5)])
 def bridges_full(session: nox.Session, row: BridgeRow) -> None:
     """`bridges` with its slow tests. Two rows download SmolLM2."""
     run.pytest(session, environment(row), "tests/bridges", slow=True)

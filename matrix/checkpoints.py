@@ -44,7 +44,7 @@ def checkpoints(session: nox.Session) -> None:
     _pairs(session, _BOUNDARIES, _IN_CI)
 
 
-@nox.session
+@nox.session(tags=["full"])
 def checkpoint_pairs(session: nox.Session) -> None:
     """All 121 pairs of releases, with every scenario or with those named after `--`."""
     _pairs(session, dict.fromkeys(CORE_RELEASES, CORE_RELEASES), session.posargs)

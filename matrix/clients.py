@@ -61,19 +61,18 @@ def _run(session: nox.Session, core: str, transformers: str, wheels: list[str], 
     run.pytest(session, environment(core, transformers), *paths)
 
 
-def _each_core_but_ci_on(chosen: str) -> Callable[[Any], Any]:
-    cores = [nox.param(core, id=core, tags=["ci"] if core == chosen else []) for core in CORE_RELEASES]
-    return nox.parametrize("version", cores)
+def _each_core_but_ci_on(*chosen: str) -> Callable[[Any], Any]:
+    return nox.parametrize("version", run.tiers(CORE_RELEASES, in_ci=chosen))
 
 
-@nox.session(tags=["ci"])
-@each_core
+@nox.session
+@_each_core_but_ci_on("0.11.0", "0.21.0")
 def verl(session: nox.Session, version: str) -> None:
     """verl 0.5.0 and 0.7.1 train an actor and a critic."""
     _run(session, version, "4.57.6", ["verl==0.5.0", "verl==0.7.1"], "tests/clients/verl")
 
 
-@nox.session
+@nox.session(tags=["full"])
 @each_core
 def verl_others(session: nox.Session, version: str) -> None:
     """The same with verl 0.4.1 and 0.6.1."""

@@ -19,8 +19,8 @@ def lint(session: nox.Session) -> None:
     run.python(session, python, "-m", "mypy")
 
 
-@nox.session(tags=["ci"])
-@nox.parametrize("interpreter", PYTHONS, ids=PYTHONS)
+@nox.session
+@nox.parametrize("interpreter", run.tiers(PYTHONS, in_ci=(PYTHONS[0], PYTHONS[-1])))  # `core` runs on the others
 def unit(session: nox.Session, interpreter: str) -> None:
     """The tests that need neither torch nor Megatron."""
     run.pytest(session, environments.plain(f"unit-{interpreter}", interpreter, environments.TEST_TOOLS), "tests/unit")
@@ -33,14 +33,7 @@ def core(session: nox.Session, version: str) -> None:
     run.pytest(session, environments.core(version), "tests/core")
 
 
-@nox.session
-@each_core
-def full(session: nox.Session, version: str) -> None:
-    """`core` with its slow tests."""
-    run.pytest(session, environments.core(version), "tests/core", slow=True)
-
-
-@nox.session
+@nox.session(tags=["full"])
 def era(session: nox.Session) -> None:
     """The oldest core on the torch and numpy of its time."""
     python = environments.row("core-era", ERA_ROW.stack, [f"megatron-core=={ERA_ROW.core}"])

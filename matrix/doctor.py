@@ -21,14 +21,14 @@ def doctor(session: nox.Session) -> None:
     run.pytest(session, environments.core("0.16.1"), "tests/doctor")
 
 
-@nox.session
+@nox.session(tags=["full"])
 @each_core
 def doctor_release(session: nox.Session, version: str) -> None:
     """`--deep`, and what the doctor says fails without a backend, on one megatron-core release."""
     run.pytest(session, environments.core(version), "tests/doctor/test_this_release.py", slow=True)
 
 
-@nox.session
+@nox.session(tags=["full"])
 @nox.parametrize("row", _ONE_CORE_BACK, ids=[row.version for row in _ONE_CORE_BACK])
 def doctor_pair(session: nox.Session, row: BridgeRow) -> None:
     """Whether the doctor is right about each megatron-bridge release on the core before its own."""

@@ -13,7 +13,7 @@ from mcompat.versions.table import CORE_RELEASES
 
 _RELEASES = [version for version in CORE_RELEASES if environments.stack_of(version).python == "3.12"]
 # The module that needs triton moved after 0.18, and the asynchronous writer left after 0.19.
-_IN_CI = ("0.18", "0.21")
+_IN_CI = ("0.18.2", "0.21.0")
 _PACKAGES = {
     "resiliency-0.4": "nvidia-resiliency-ext==0.4.1",
     "resiliency-0.5": "nvidia-resiliency-ext==0.5.0",
@@ -39,7 +39,7 @@ def without_triton(version: str) -> Path:
 
 
 @nox.session
-@nox.parametrize("version", [nox.param(v, id=v, tags=["ci"] if v.startswith(_IN_CI) else []) for v in _RELEASES])
+@nox.parametrize("version", run.tiers(_RELEASES, _IN_CI))
 def optional(session: nox.Session, version: str) -> None:
     """One release without triton, and beside old and recent nvidia-resiliency-ext and torch_memory_saver."""
     layers = {name: environments.layer(name, "3.12", [*_WHEEL_ONLY, wheel]) for name, wheel in _PACKAGES.items()}

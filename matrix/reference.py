@@ -39,7 +39,7 @@ def patches_page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _in_range(patch: Patch, core: str) -> bool:
+def in_range(patch: Patch, core: str) -> bool:
     def lookup(package: str) -> Installed:
         return Installed(package, core if package == CORE else None, "")
 
@@ -50,7 +50,7 @@ def support_page() -> str:
     cores = [[row.core, row.stack.python, row.stack.torch, row.stack.numpy] for row in (*CORE_ROWS, ERA_ROW)]
     series = [release.rpartition(".")[0] for release in CORE_RELEASES]
     grid = [
-        [_link(patch), *(("o" if patch.opt_in else "x") if _in_range(patch, core) else "" for core in CORE_RELEASES)]
+        [_link(patch), *(("o" if patch.opt_in else "x") if in_range(patch, core) else "" for core in CORE_RELEASES)]
         for patch in PATCHES
         if CORE in patch.when
     ]

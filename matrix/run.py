@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Container, Sequence
 from pathlib import Path
+from typing import Any
 
 import nox
 
@@ -17,6 +19,13 @@ ENV = {
     "PYTHONDONTWRITEBYTECODE": None,
     "PATH": os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)]),
 }
+SLOW = "MCOMPAT_TEST_SLOW"  # set by `nox -s full`
+
+
+def tiers(names: Sequence[str], in_ci: Container[str], values: Sequence[object] = ()) -> list[Any]:
+    """Parameters for a session: those named in `in_ci` run in CI, and all of them in `nox -s full`."""
+    pairs = zip(names, values or names, strict=True)
+    return [nox.param(value, id=name, tags=["ci" if name in in_ci else "full"]) for name, value in pairs]
 
 
 def python(session: nox.Session, interpreter: Path, *args: str) -> None:
@@ -24,7 +33,7 @@ def python(session: nox.Session, interpreter: Path, *args: str) -> None:
 
 
 def pytest(session: nox.Session, interpreter: Path, *paths: str, slow: bool = False) -> None:
-    """Run `paths`, or whatever was given after `--`. Slow tests run with `slow` or `-- -m ""`."""
+    """Run `paths`, or whatever was given after `--`. Slow tests run with `slow`, `-- -m ""` or `nox -s full`."""
     named = any(Path(argument.partition("::")[0]).exists() for argument in session.posargs if argument)
-    marks = () if slow else ("-m", "not slow")
+    marks = () if slow or os.environ.get(SLOW) else ("-m", "not slow")
     python(session, interpreter, "-m", "pytest", "-q", *marks, *(() if named else paths), *session.posargs)

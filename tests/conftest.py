@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -14,9 +15,13 @@ for _name in SETTINGS:
 with contextlib.suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+# Importing torch and transformers makes millions of objects, and at the default a quarter of that time goes to the GC.
+gc.set_threshold(200_000)
+
 pytest.register_assert_rewrite("tests.support")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(config, items):
     """Deselect, never skip, the tests for other releases: a skip fails the run."""
     from mcompat.versions import matches
@@ -24,9 +29,13 @@ def pytest_collection_modifyitems(config, items):
     others = [item for item in items if not all(matches(mark.args[0]) for mark in item.iter_markers("core"))]
     config.hook.pytest_deselected(items=others)
     items[:] = [item for item in items if item not in others]
+    for item in items:
+        if not all(any(matches(f"=={series}.*") for series in mark.args) for mark in item.iter_markers("ci")):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_sessionfinish(session):
+    gc.freeze()  # pytest and Python each collect several times on the way out
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if reporter and reporter.stats.get("skipped"):
         reporter.write_line("\nA test was skipped. Mark it `core(range)` or install what it needs.", red=True)

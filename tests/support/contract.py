@@ -21,7 +21,8 @@ from mcompat.engine.plan import plan
 from mcompat.engine.selection import CPU_DEVICE, Selection
 from mcompat.engine.signatures import unbound
 from mcompat.patches.manifest import PATCHES
-from mcompat.versions import installed
+from mcompat.versions import Installed, installed, matches
+from mcompat.versions.table import CORE, CORE_RELEASES
 from tests.support import examples, models
 from tests.support.not_yet import NOT_YET
 from tests.support.processes import fresh
@@ -39,6 +40,17 @@ def patch_ids(package=None):
 def selected(request):
     """The ids that this run tests, so that `-k ID` pays for one patch's examples and not for all."""
     return [item.callspec.params["patch_id"] for item in request.session.items if item.parent is request.node]
+
+
+def changed_here(ids):
+    """Those of the patches that have an action here which they lack on the release before."""
+    before = [release for release in CORE_RELEASES if matches(f">{release}")][-1:]
+
+    def lookup(package):
+        return Installed(CORE, before[0], "") if package == CORE else installed(package)
+
+    earlier = {d.status.id: d.actions for d in plan(PATCHES, _EVERYTHING, lookup)} if before else {}
+    return [id_ for id_ in ids if any(action not in earlier.get(id_, ()) for action in _ACTIONS[id_])]
 
 
 def _modules(ids):
@@ -203,7 +215,7 @@ def _ask_confirm_probes(findings):
     ENGINE._is_needed = and_confirmed
 
 
-def _early(ids, folder):
+def _early(ids, folder, to_compile):
     examples.load(folder)
     warnings.simplefilter("ignore")
     findings = defaultdict(list)
@@ -217,7 +229,7 @@ def _early(ids, folder):
             findings[id_].append(f"early import: {states[id_]} {blocked or ''}")
     results = _first_run(ids, findings)
     _compare(findings, "early import", results, results)
-    compiled = {(id_, each.name): _run_example(each, True) for id_, each in _examples(ids) if each.compiles}
+    compiled = {(id_, each.name): _run_example(each, True) for id_, each in _examples(to_compile) if each.compiles}
     _compare(findings, "compiled", results, compiled)
     _check_installed_objects(findings)
 
@@ -262,9 +274,9 @@ def _late(ids, folder, early_states, early_results):
     return dict(findings)
 
 
-def check(ids, folder):
+def check(ids, folder, to_compile=None):
     """Each patch's findings; an empty list means that it keeps the contract. `folder` holds the examples."""
     with contextlib.redirect_stdout(None):
-        early, states, results = fresh(_early, ids, folder, distributed=True)
+        early, states, results = fresh(_early, ids, folder, ids if to_compile is None else to_compile, distributed=True)
         late = fresh(_late, ids, folder, states, results, distributed=True)
     return {id_: early.get(id_, []) + late.get(id_, []) for id_ in ids}

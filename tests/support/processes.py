@@ -8,6 +8,7 @@ Each returns the function's result, or with `ranks` a list of the ranks' results
 The function must be defined at module level. Test modules import Megatron only inside such functions.
 """
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -138,13 +139,20 @@ def _serve(connection, mode, preload):
         connection.send(_supervise(pids))
 
 
+def _stop(connection, pid):
+    """Reap a server, so that the CPU time of its ranks counts as this process's."""
+    connection.close()
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
 def _server(mode, preload):
     if (mode, preload) not in _servers:
         for name in _TORCH:
             importlib.import_module(name)
         assert "megatron.core" not in sys.modules, "import Megatron only inside a function that runs in a child"
         _servers[mode, preload], theirs = multiprocessing.connection.Pipe()
-        _fork(functools.partial(_serve, theirs, mode, preload))
+        atexit.register(_stop, _servers[mode, preload], _fork(functools.partial(_serve, theirs, mode, preload)))
         theirs.close()
     return _servers[mode, preload]
 

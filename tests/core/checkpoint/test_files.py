@@ -214,6 +214,7 @@ def truncate(path):
         pytest.param(truncate, "common.pt", r"common\.pt is truncated", marks=pytest.mark.core("<0.19")),
     ],
 )
+@pytest.mark.ci("0.11", "0.16", "0.19", "0.21")
 def test_a_damaged_file_is_named(spoil, pattern, message, tmp_path):
     patched(save, tmp_path)
     for path in tmp_path.glob(pattern):

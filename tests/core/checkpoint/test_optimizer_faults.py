@@ -128,6 +128,7 @@ def test_sgd_gets_its_momentum_back(tmp_path):
 
 
 @pytest.mark.parametrize(("sgd", "missing"), [(True, "exp_avg"), (False, "momentum_buffer")])
+@pytest.mark.ci("0.11", "0.16", "0.21")
 def test_adam_and_sgd_do_not_take_each_others_state(sgd, missing, tmp_path):
     patched(job.uninterrupted, Job(distributed=False, sgd=sgd), tmp_path)
     with pytest.raises(CheckpointException, match=rf"optimizer\.state\.{missing}"):
@@ -168,6 +169,7 @@ def resume_from_a_copied_request(copier, folder):
     run.optimizer.load_state_dict(state["optimizer"])
 
 
+@pytest.mark.ci("0.11", "0.16", "0.21")
 def test_a_copied_request_that_asks_for_no_moments_is_refused(tmp_path):
     plain = Job(distributed=False, bf16=True)
     patched(job.uninterrupted, plain, tmp_path)

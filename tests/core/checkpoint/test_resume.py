@@ -54,6 +54,7 @@ def test_what_mcompat_writes_loads_without_it(tmp_path):
         ("0.15.3-buckets", {"buckets": True}, r"format dp_reshardable.*its buckets hold \[\[\d+\]\] elements"),
     ],
 )
+@pytest.mark.ci("0.11", "0.16", "0.21")
 def test_state_without_an_exact_counterpart_is_refused_by_name(name, changes, message, tmp_path):
     here = replace(published.FIXTURES[name], layout="one", format=None, **changes)
     with pytest.raises(UnsupportedError, match=message):
@@ -78,6 +79,7 @@ def resume_with_the_layers_swapped(folder):
     job.resumed(Job(bf16=True), folder)
 
 
+@pytest.mark.ci("0.11", "0.16", "0.21")
 def test_buckets_in_another_order_are_refused(tmp_path):
     with pytest.raises(UnsupportedError, match=r"the main weights at the place of decoder\.layers"):
         patched(resume_with_the_layers_swapped, published.unpack("0.15.3-buckets", tmp_path)[0])

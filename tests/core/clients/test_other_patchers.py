@@ -95,5 +95,6 @@ def coexist(style, first):
 
 @pytest.mark.parametrize("first", ["ours", "theirs"])
 @pytest.mark.parametrize("style", ["wrapper", "bare_wrapper", "rewrite"])
+@pytest.mark.ci("0.11", "0.16", "0.21")
 def test_each_fix_ends_up_in_place_exactly_once(style, first):
     patched(coexist, style, first)

@@ -9,7 +9,9 @@ PATCH_IDS = contract.patch_ids()
 
 @pytest.fixture(scope="module")
 def findings(request):
-    return contract.check(contract.selected(request), "core")
+    ids = contract.selected(request)
+    # Tracing a model takes ten seconds, so CI compiles a patch's examples only where the patch changes.
+    return contract.check(ids, "core", contract.changed_here(ids) if request.config.option.markexpr else ids)
 
 
 @pytest.mark.parametrize("patch_id", PATCH_IDS)

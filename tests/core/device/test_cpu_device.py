@@ -18,10 +18,12 @@ def test_training_is_bit_identical_with_and_without_the_patches():
 
 
 @pytest.mark.parametrize("layout", [{}, {"tensor_model_parallel_size": 2}, {"pipeline_model_parallel_size": 2}])
+@pytest.mark.ci("0.11", "0.16", "0.21")
 def test_two_gloo_ranks_give_the_one_rank_losses(layout):
     assert stock(losses, layout, ranks=2)[0] == pytest.approx(stock(losses), abs=1e-5)
 
 
+@pytest.mark.ci("0.11", "0.16", "0.21")
 def test_expert_parallelism_gives_the_one_rank_losses():
     layout = {"expert_model_parallel_size": 2}
     two = patched(losses, layout, ranks=2, **layout, **EXPERTS)[0]

@@ -1,4 +1,4 @@
-"""Agreement between releases is checked by the `selftests` nox session, which runs the command on each."""
+"""Agreement between releases is checked by the sessions of matrix/selftests.py."""
 
 import functools
 import json
@@ -12,12 +12,9 @@ import pytest
 from matrix import agreement
 from mcompat.selftest.layout import Layout
 from mcompat.selftest.rank import run_stages
-from mcompat.versions import matches
 from tests.support.processes import patched
 
-# Every release in the `full` session; in CI the oldest and the newest.
-oldest_and_newest = [] if matches("<0.12") or matches(">=0.21") else [pytest.mark.slow]
-pytestmark = oldest_and_newest
+pytestmark = pytest.mark.ci("0.11", "0.21")
 
 
 def stages_on_this_rank(layout, folder):

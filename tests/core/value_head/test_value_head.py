@@ -61,6 +61,7 @@ def training_losses(layout, **fields):
     ],
     ids=["tensor", "sequence", "pipeline"],
 )
+@pytest.mark.ci("0.11", "0.14", "0.17", "0.21")
 def test_a_tied_critic_trains_on_two_ranks_as_on_one(layout, fields):
     two = patched(training_losses, layout, ranks=2, **fields)[0]
     assert two == pytest.approx(patched(training_losses, {}), abs=1e-5)
