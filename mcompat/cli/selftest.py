@@ -26,6 +26,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for flag, kind in _KINDS.items():
         parser.add_argument(f"--{flag}", type=int, choices=(1, 2), default=1, help=f"{kind}-parallel size")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto: a GPU if there is one")
+    parser.add_argument(
+        "--layers", choices=("auto", "local", "te"), default="auto", help="auto: TransformerEngine's if a GPU has it"
+    )
     parser.add_argument("--no-patches", action="store_true", help="show which stages fail without mcompat")
     parser.add_argument("--json", action="store_true", help="print the report as JSON; progress goes to stderr")
     parser.add_argument("--verbose", action="store_true", help="also print Megatron's output and the tracebacks")
@@ -34,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _summary(stage: StageResult) -> str:
     if stage.error:
         return stage.error.splitlines()[0][:200]
-    parts = []
+    parts = [stage.metrics[name] for name in ("layers", "optimizer") if name in stage.metrics]
     for name, label in (("rewards", "reward"), ("losses", "loss")):
         if name in stage.metrics:
             parts.append(f"{label} {stage.metrics[name][0]:.4f} -> {stage.metrics[name][-1]:.4f}")
@@ -76,9 +79,11 @@ def run(args: argparse.Namespace) -> int:
     console = Console(stderr=args.json, soft_wrap=True, highlight=False)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         layout = Layout(**{flag: getattr(args, flag) for flag in _KINDS})
-        report, log = launch.run(layout, device, not args.no_patches, _Display(progress))
+        report, log = launch.run(layout, device, not args.no_patches, _Display(progress), args.layers)
     if args.verbose:
         print(log, file=sys.stderr)
+    for name, reason in report.left_out.items():
+        console.print(Text.assemble(("--  ", "dim"), f" {name:<22} left out: {reason}"))
     if report.error:
         console.print(Text(report.error))
     passed = sum(stage.status == "passed" for stage in report.stages)

@@ -45,6 +45,8 @@ class Report:
     seconds: float = 0.0
     error: str | None = None  # why the run ended early
     stages: list[StageResult] = field(default_factory=list)
+    layers: str | None = None  # "local" or "te"
+    left_out: dict[str, str] = field(default_factory=dict)  # why each stage that cannot run here does not
 
 
 # Gets the report so far, and the running stage's progress from 0 to 1.
@@ -62,10 +64,11 @@ def _versions() -> dict[str, str | None]:
 
 
 @contextlib.contextmanager
-def _ranks(layout: Layout, folder: Path, device: str, patches: bool) -> Iterator[list[subprocess.Popen[bytes]]]:
+def _ranks(layout: Layout, folder: Path, patches: bool, **settings: str) -> Iterator[list[subprocess.Popen[bytes]]]:
     command = [sys.executable, "-m", "mcompat.selftest.rank"]
-    command.append(json.dumps({"layout": layout, "folder": str(folder), "device": device}))
+    command.append(json.dumps({"layout": layout, "folder": str(folder), **settings}))
     env = {"OMP_NUM_THREADS": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1", **os.environ}
+    env["NVIDIA_TF32_OVERRIDE"] = "0"  # TransformerEngine would round fp32 products beyond the tolerance
     if sys.platform == "linux":
         env.setdefault("GLOO_SOCKET_IFNAME", "lo")
     # Each rank turns the patches on itself, once it has chosen the device.
@@ -100,6 +103,7 @@ def _merge(report: Report, by_rank: list[list[dict[str, Any]]]) -> float:
             report.device, report.device_description = event["device"], event["description"]
         elif event["event"] == "plan":
             report.stages = [StageResult(name) for name in event["stages"]]
+            report.layers, report.left_out = event["layers"], event["left_out"]
         progress = event["done"] / event["total"] if event["event"] == "progress" else 0.0
     for stage in report.stages:
         results = [event for events in by_rank for event in events if event.get("name") == stage.name]
@@ -110,12 +114,12 @@ def _merge(report: Report, by_rank: list[list[dict[str, Any]]]) -> float:
     return progress
 
 
-def run(layout: Layout, device: str, patches: bool, watch: Watcher) -> tuple[Report, str]:
+def run(layout: Layout, device: str, patches: bool, watch: Watcher, layers: str = "auto") -> tuple[Report, str]:
     """The report, and everything that the ranks printed."""
     report, began = Report(_versions(), layout._asdict(), patches), time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="mcompat-selftest-") as name:
         folder = Path(name)
-        with _ranks(layout, folder, device, patches) as processes:
+        with _ranks(layout, folder, patches, device=device, layers=layers) as processes:
             codes: list[int | None] = [None]
             while None in codes and not any(codes):
                 time.sleep(0.1)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mcompat.selftest import layers
 from mcompat.selftest.layout import Layout
 from mcompat.selftest.weights import seed_weights
 
@@ -57,24 +58,25 @@ def make_config(**fields: Any) -> Any:
 def make_model(config: Any = None, spec: Any = None, **arguments: Any) -> Any:
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
     config = config or make_config()
     model = GPTModel(
         config,
-        spec or get_gpt_layer_local_spec(num_experts=config.num_moe_experts),
+        spec or layers.spec(config),
         vocab_size=VOCABULARY,
         max_sequence_length=LENGTH,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=True,
-        position_embedding_type="rope",
+        position_embedding_type="mrope" if getattr(config, "mrope_section", None) else "rope",
         **arguments,
     )
-    return seed_weights(model.cuda())
+    if spec is None:
+        layers.round_attention(model)
+    return seed_weights(model.cuda().to(config.params_dtype))
 
 
-def make_trainer(model: Any, distributed_optimizer: bool = False) -> Trainer:
+def make_trainer(model: Any, distributed_optimizer: bool = False, **fields: Any) -> Trainer:
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
@@ -82,7 +84,7 @@ def make_trainer(model: Any, distributed_optimizer: bool = False) -> Trainer:
     ddp = DistributedDataParallel(config=model.config, ddp_config=ddp_config, module=model)
     model.config.finalize_model_grads_func = finalize_model_grads
     # With the usual epsilon, Adam blows a rounding error in a near-zero gradient up to a whole step.
-    config = OptimizerConfig(lr=5e-3, adam_eps=1e-3, use_distributed_optimizer=distributed_optimizer)
+    config = OptimizerConfig(lr=5e-3, adam_eps=1e-3, use_distributed_optimizer=distributed_optimizer, **fields)
     return Trainer(ddp, get_megatron_optimizer(config, [ddp]))
 
 

@@ -35,8 +35,19 @@ def packed_forward(model: Any, tokens: torch.Tensor, positions: torch.Tensor) ->
     length = tokens.shape[1] * model.config.context_parallel_size
     starts = length * torch.arange(len(tokens) + 1, dtype=torch.int32, device=tokens.device)
     packing = PackedSeqParams("thd", starts, starts, max_seqlen_q=length, max_seqlen_kv=length)
-    output = model(tokens.reshape(1, -1), positions.reshape(1, -1), None, packed_seq_params=packing)
+    output = model(tokens.reshape(1, -1), positions.flatten(-2).unsqueeze(-2), None, packed_seq_params=packing)
     return output.view(*tokens.shape, -1) if getattr(model, "module", model).post_process else output
+
+
+def multimodal_forward(forward: Forward, model: Any, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """`forward` with three positions a token, which differ between sequences. Every rank gives those of all tokens."""
+    from megatron.core import parallel_state
+
+    first_tokens = tokens[:, :1].contiguous()
+    group = parallel_state.get_context_parallel_group()
+    torch.distributed.broadcast(first_tokens, torch.distributed.get_global_rank(group, 0), group)
+    steps = torch.arange(tokens.shape[1] * group.size(), device=tokens.device)
+    return forward(model, tokens, torch.stack([steps * (first_tokens + axis) % 7 for axis in (1, 2, 3)]))
 
 
 def own_rows(count: int) -> torch.Tensor:
@@ -81,7 +92,7 @@ def _run_schedule(model: Any, tokens: torch.Tensor, forward: Forward, finish: Ca
         part = (rows[:, None], positions)
         return forward(model, tokens[part], positions.expand(len(rows), -1)), functools.partial(finish, part)
 
-    packed = forward is packed_forward
+    packed = packed_forward in (forward, *getattr(forward, "args", ()))
     get_forward_backward_func()(
         forward_step_func=forward_step,
         data_iterator=iter(micro_batches),
@@ -119,7 +130,7 @@ def train_step(
     total = torch.zeros((), device=tokens.device)
 
     def loss(part: Any, output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-        share = token_losses(_whole_vocabulary(output), lambda whole: whole[part]).sum() / tokens.numel()
+        share = token_losses(_whole_vocabulary(output).float(), lambda whole: whole[part]).sum() / tokens.numel()
         total.add_(share.detach())
         # Releases count tokens differently under context parallelism. A count of zero leaves the sum as it is.
         return share, torch.zeros((), dtype=torch.int, device=tokens.device), {}

@@ -41,12 +41,15 @@ def _choose_device(asked: str, ranks: int) -> tuple[str, str]:
     return "cpu", f"CPU ({shortage})"
 
 
-def run_stages(layout: Layout, folder: Path, emit: Emit, store: Any = None) -> None:
+def run_stages(layout: Layout, folder: Path, emit: Emit, store: Any = None, asked_layers: str = "auto") -> None:
+    from mcompat.selftest import layers, requirements
     from mcompat.selftest.stages import STAGES, Run
 
     run = Run(layout, folder, lambda done, total: emit(event="progress", done=done, total=total))
-    emit(event="plan", stages=list(STAGES))
-    for name, stage in STAGES.items():
+    chosen, left_out = layers.choose(asked_layers), requirements.left_out()
+    stages = {name: stage for name, stage in STAGES.items() if name not in left_out}
+    emit(event="plan", stages=list(stages), layers=chosen, left_out=left_out)
+    for name, stage in stages.items():
         began = time.perf_counter()
         try:
             metrics, error = stage(run), None
@@ -79,7 +82,7 @@ def main(settings: dict[str, Any]) -> None:
     torch.cuda.set_device(rank)
     store = torch.distributed.FileStore(str(folder / "store"), layout.ranks)
     torch.distributed.init_process_group("nccl", store=store, rank=rank, world_size=layout.ranks, timeout=_PATIENCE)
-    run_stages(layout, folder, emit, store)
+    run_stages(layout, folder, emit, store, settings["layers"])
     torch.distributed.destroy_process_group()
 
 

@@ -15,15 +15,16 @@ from typing import Any
 import torch
 
 import mcompat
-from mcompat.selftest import ppo, rollout
+from mcompat.selftest import layers, ppo, rollout
 from mcompat.selftest.layout import Layout
 from mcompat.selftest.models import LENGTH, PROMPT, initialize, make_config, make_model, make_trainer, random_tokens
-from mcompat.selftest.passes import language_model_losses, outputs, packed_forward, padded_forward
+from mcompat.selftest.passes import language_model_losses, multimodal_forward, outputs, packed_forward, padded_forward
 from mcompat.selftest.weights import seed_weights
 
 Metrics = dict[str, Any]
 
-_TOLERANCE = 1e-4
+_TOLERANCE, _FP16_TOLERANCE = 1e-4, 5e-3
+_BF16 = {"bf16": True, "params_dtype": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,10 @@ class Run:
     progress: Callable[[int, int], None]
 
 
-def _difference(what: str, actual: Any, expected: Any) -> float:
+def _difference(what: str, actual: Any, expected: Any, packed: bool = False, tolerance: float = 0.0) -> float:
+    tolerance = tolerance or (_FP16_TOLERANCE if layers.attend_in_fp16(packed) else _TOLERANCE)
     difference = float((torch.as_tensor(actual) - torch.as_tensor(expected)).abs().max())
-    if not difference <= _TOLERANCE:  # also catches NaN
+    if not difference <= tolerance:  # also catches NaN
         raise AssertionError(f"{what} differ by {difference:.3g}")
     return difference
 
@@ -50,7 +52,7 @@ def _plain_losses(steps: int = 3) -> list[float]:
 
 def start(run: Run) -> Metrics:
     initialize(run.layout)
-    return {}
+    return layers.describe()
 
 
 def train(run: Run) -> Metrics:
@@ -131,7 +133,32 @@ def distributed_optimizer(run: Run) -> Metrics:
 
 def packed(run: Run) -> Metrics:
     losses = language_model_losses(make_trainer(make_model()), _tokens(), forward=packed_forward)
-    return {"difference": _difference("packed and padded losses", losses, _plain_losses())}
+    return {"difference": _difference("packed and padded losses", losses, _plain_losses(), packed=True)}
+
+
+def multimodal_rotary(run: Run) -> Metrics:
+    model = make_model(make_config(mrope_section=[2, 1, 1]))
+    forwards = (functools.partial(multimodal_forward, forward) for forward in (packed_forward, padded_forward))
+    logits = [outputs(model, _tokens(), forward=forward) for forward in forwards]
+    return {"difference": _difference("packed and padded logits", *logits, packed=True)}
+
+
+def _bf16_losses(config: dict[str, Any], optimizer: dict[str, Any]) -> list[float]:
+    model = make_model(make_config(**_BF16, pipeline_dtype=torch.bfloat16, **config))
+    trainer = make_trainer(model, distributed_optimizer=True, **_BF16, **optimizer)
+    return language_model_losses(trainer, random_tokens(32))  # FP8 takes tokens in multiples of 16
+
+
+def fp8(run: Run) -> Metrics:
+    losses, expected = _bf16_losses({"fp8": "hybrid"}, {}), _bf16_losses({}, {})
+    if losses == expected:
+        raise AssertionError("FP8 changed no loss, so it was not used")
+    return {"difference": _difference("FP8 and bf16 losses", losses, expected, tolerance=0.05)}
+
+
+def precision_aware(run: Run) -> Metrics:
+    losses = _bf16_losses({}, {"use_precision_aware_optimizer": True})
+    return {"difference": _difference("losses", losses, _bf16_losses({}, {}), tolerance=0.01)}
 
 
 def experts(run: Run) -> Metrics:
@@ -200,6 +227,9 @@ STAGES: dict[str, Callable[[Run], Metrics]] = {
     "distributed-optimizer": distributed_optimizer,
     "experts": experts,
     "packed": packed,
+    "multimodal-rotary": multimodal_rotary,
+    "fp8": fp8,
+    "precision-aware": precision_aware,
     "ppo": reinforce,
     "save-and-resume": resume,
     "critic-from-policy": critic_from_policy,

@@ -8,6 +8,7 @@ FILES = (
     "packed",
     "context_parallel",
     "latent",
+    "packed_latent",
     "fused",
     "fused_rope",
     "latent_softmax_scale",

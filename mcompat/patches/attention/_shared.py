@@ -10,6 +10,15 @@ from mcompat.engine import Action, Function, has_parameter, signature_of, wrap
 
 CORE_ATTENTION = "megatron.core.transformer.dot_product_attention:DotProductAttention"
 ATTENTION_MODULE = "megatron.core.transformer.attention"
+ROPE_UTILS = "megatron.core.models.common.embeddings.rope_utils"
+
+
+def is_megatrons(function: Any) -> bool:
+    """Whether a function is Megatron's own code, beneath no wrappers but ours."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    if not home.startswith(("mcompat.", "megatron.core.")):
+        return False
+    return not hasattr(function, "__wrapped__") or is_megatrons(function.__wrapped__)
 
 
 def packs_locally(layer: Any) -> bool:

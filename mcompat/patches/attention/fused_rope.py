@@ -18,19 +18,13 @@ from types import FunctionType
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, wrap
-from mcompat.patches.attention._shared import ATTENTION_MODULE, Argument, packs_locally, wrap_attention_layer
+from mcompat.patches.attention._shared import ATTENTION_MODULE, Argument, is_megatrons, packs_locally, wrap_attention_layer
 
 
 def _projects_here(layer: Any) -> bool:
     """Whether the layer's projection is this file's wrapper of Megatron's own. Anyone else's expects no rope yet."""
     method = getattr(layer.get_query_key_value_tensors, "__func__", None)
-    if type(method) is not FunctionType or method.__globals__ is not globals():
-        return False
-    while hasattr(method, "__wrapped__"):
-        method = method.__wrapped__
-        if not getattr(method, "__globals__", {}).get("__name__", "").startswith(("mcompat.", "megatron.core.")):
-            return False
-    return True
+    return type(method) is FunctionType and method.__globals__ is globals() and is_megatrons(method)
 
 
 def hand_over_table(original: Function) -> Function:

@@ -2,8 +2,7 @@
 
 Outputs and gradients equal those of the sequences run one by one. The kernel is torch's variable-length fused
 attention on a GPU in bf16 or fp16, and scaled dot-product attention otherwise. Boundaries are checked once for each
-batch. Rope takes one gather, and is right for multimodal and YaRN tables under context parallelism, where `GPTModel`
-does not tell those classes that the batch is packed.
+batch. Rope takes one gather.
 
 Refused by name: `window_size`, `attention_bias`, `softmax_type`, `attn_logit_softcapping`, a mask that hides keys
 within a sequence, different boundaries for queries and keys, a KV cache, and CUDA graph capture. Layers with
@@ -17,10 +16,9 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, mentions, refuse, wrap
-from mcompat.patches.attention._shared import CORE_ATTENTION, Argument, packs_locally, wrap_attention_layer
+from mcompat.patches.attention._shared import CORE_ATTENTION, ROPE_UTILS, Argument, packs_locally, wrap_attention_layer
 
 _LATENT = "megatron.core.transformer.multi_latent_attention:MultiLatentAttention.forward"
-_GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
 
 
 def accept_packed(original: Function) -> Function:
@@ -80,40 +78,6 @@ def rotate_by_gather(original: Function) -> Function:
     return apply_rotary_pos_emb
 
 
-def announce_packing(original: Function) -> Function:
-    packing = Argument(original, "packed_seq_params")
-
-    def preprocess(*args: Any, **kwargs: Any) -> Any:
-        params = packing.get(args, kwargs)
-        if params is None or args[0].position_embedding_type not in ("mrope", "yarn"):
-            return original(*args, **kwargs)
-        from mcompat.patches.rotary.impl.tables import is_packed, packed_batch
-
-        layers = (getattr(layer, "self_attention", None) for layer in args[0].decoder.layers)
-        if not is_packed(params) or not any(map(packs_locally, layers)):
-            return original(*args, **kwargs)
-        with packed_batch():
-            return original(*args, **kwargs)
-
-    return preprocess
-
-
-def refuse_cut_tables(original: Function) -> Function:
-    packing = Argument(original, "packed_seq_params")
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        layer = args[0]
-        if layer.config.context_parallel_size > 1 and packing.get(args, kwargs) and packs_locally(layer):
-            refuse(
-                "packed multi-latent attention under context parallelism",
-                since="0.14",
-                why="this release cuts the rotary table to one rank's share",
-            )
-        return original(*args, **kwargs)
-
-    return forward
-
-
 _TAKES_PACKING = has_parameter("packed_seq_params")
 
 PATCH = Patch(
@@ -124,14 +88,7 @@ PATCH = Patch(
         wrap(f"{CORE_ATTENTION}.forward", accept_packed, needed=_TAKES_PACKING),
         *wrap_attention_layer(check_boundaries),
         wrap(_LATENT, check_boundaries, needed=_TAKES_PACKING),
-        wrap(_LATENT, refuse_cut_tables, needed=_TAKES_PACKING, when={"megatron-core": "<0.14"}),
-        wrap(
-            "megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb",
-            rotate_by_gather,
-            confirm=mentions("_apply_rotary_pos_emb_bshd"),
-        ),
-        wrap(f"{_GPT}.forward", announce_packing, needed=_TAKES_PACKING, when={"megatron-core": ">=0.12,<0.13"}),
-        wrap(f"{_GPT}._preprocess", announce_packing, needed=_TAKES_PACKING, when={"megatron-core": ">=0.13,<0.21"}),
+        wrap(f"{ROPE_UTILS}:apply_rotary_pos_emb", rotate_by_gather, confirm=mentions("_apply_rotary_pos_emb_bshd")),
     ],
     covers=[f"{CORE_ATTENTION}.forward(packed_seq_params)"],
 )

@@ -354,7 +354,6 @@ OPTIMIZER: Table = {
     ("0.13", None): {
         "fp8_recipe": OneOf([None, "delayed"]),
         "reuse_grad_buf_for_mxfp8_param_ag": False,
-        "store_param_remainders": Inert(True),
     },
     ("0.14", "0.14"): {
         "use_megatron_fsdp": False,

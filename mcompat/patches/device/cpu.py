@@ -2,7 +2,8 @@
 
 Requests for a CUDA device get the CPU, streams and events do nothing, NCCL groups become gloo groups, and
 Megatron's `@jit_fuser` functions run eagerly, so no C++ compiler is needed. One generator serves as both the CPU's
-and the device's. Nothing here changes a process in which the variable is unset.
+and the device's. TransformerEngine, apex and flash-attn look absent, as their kernels need a GPU. Nothing here changes
+a process in which the variable is unset.
 """
 
 from __future__ import annotations
@@ -15,9 +16,9 @@ from mcompat.engine.selection import CPU_DEVICE
 
 
 def redirect_torch(torch: Any, journal: Journal) -> None:
-    from mcompat.patches.device.impl import cuda_api, distributed, tensors
+    from mcompat.patches.device.impl import cuda_api, distributed, gpu_packages, tensors
 
-    for part in (tensors, cuda_api, distributed):
+    for part in (tensors, cuda_api, distributed, gpu_packages):
         part.install(journal)
 
 

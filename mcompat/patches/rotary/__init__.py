@@ -2,6 +2,9 @@
 
 FILES = (
     "keywords",
+    "packed_tables",
+    "fused_options",
+    "packed_multimodal",
     "helper_group",
     "latent_default",
 )

@@ -1,3 +1,8 @@
 """TransformerEngine, and FP8."""
 
-FILES = ("names",)
+FILES = (
+    "names",
+    "fused_rope",
+    "precision_aware",
+    "low_precision",
+)

@@ -16,8 +16,19 @@ def device():
     return torch.empty(0, device="cuda").device
 
 
-def build(kind="rope", **fields):
+def local_spec(**options):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+
+    return get_gpt_layer_local_spec(**options)
+
+
+def te_spec(**options):
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+
+    return get_gpt_layer_with_transformer_engine_spec(**options)
+
+
+def build(kind="rope", layers=local_spec, **fields):
     from megatron.core.transformer.transformer_config import MLATransformerConfig
 
     arguments = {}
@@ -25,13 +36,13 @@ def build(kind="rope", **fields):
         shared = ("num_layers", "hidden_size", "num_attention_heads", "hidden_dropout", "attention_dropout")
         fields = {name: getattr(models.config(), name) for name in shared} | fields
         widths = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}
-        config = MLATransformerConfig(**fields, **widths, add_bias_linear=False)
-        spec = get_gpt_layer_local_spec(multi_latent_attention=True)
+        config = MLATransformerConfig(**{**widths, **fields}, add_bias_linear=False)
+        spec = layers(multi_latent_attention=True)
     else:
         if kind == "mrope":
-            fields["mrope_section"] = [2, 3, 3]
+            fields.setdefault("mrope_section", [2, 3, 3])
         config = models.config(**{**GROUPED, **fields})
-        spec = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm)
+        spec = layers(qk_layernorm=config.qk_layernorm, num_experts=config.num_moe_experts)
         arguments["position_embedding_type"] = kind
     if kind == "yarn":
         yarn = {"rotary_scaling_factor": 4.0, "original_max_position_embeddings": 8, "beta_fast": 32.0}

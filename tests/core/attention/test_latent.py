@@ -25,20 +25,14 @@ def on_one_rank():
 def on_two_context_ranks():
     models.initialize(context_parallel_size=2)
     unpacked = batches.unpacked(batches.build("latent", context_parallel_size=2))
-    model = batches.build("latent", context_parallel_size=2)
-    if matches(">=0.14"):
-        return batches.packed(model, multiple=4), unpacked
-    with pytest.raises(UnsupportedError, match=r"packed multi-latent attention under context.*0\.14"):
-        batches.packed(model, multiple=4)
-    return None, unpacked
+    return batches.packed(batches.build("latent", context_parallel_size=2), multiple=4), unpacked
 
 
 def test_latent_attention_packed_and_under_context_parallelism():
     one_by_one, one_rank = patched(on_one_rank)
     packed, unpacked = zip(*patched(on_two_context_ranks, ranks=2), strict=True)
     batches.assert_same(unpacked, one_rank)
-    if matches(">=0.14"):
-        batches.assert_same(packed, one_by_one)
+    batches.assert_same(packed, one_by_one)
 
 
 def under_tensor_parallelism(ranks):

@@ -1,0 +1,83 @@
+"""Under context parallelism, `GPTModel` gives a packed batch the whole multimodal or YaRN table.
+
+Up to 0.20 it does not tell those two classes that the batch is packed, so they cut their table to one rank's share as
+if the batch were one sequence. Attention then fails on the shapes or, with `apply_rope_fusion`, reads the wrong rows.
+A framework's own attention layer keeps the table that it got before.
+
+Multimodal `position_ids` must cover the whole batch on every rank. One rank's share is an error on every release,
+because Megatron would take its rows for positions.
+
+It can go when 0.21 is the oldest release and checks that itself.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from mcompat.engine import Function, Patch, corrected, has_parameter, wrap
+from mcompat.errors import UsageError
+from mcompat.patches.attention._shared import ROPE_UTILS, Argument, is_megatrons, packs_locally
+from mcompat.versions import matches
+
+_ID = "packed-rotary-tables"
+_GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
+
+
+def _rotates_as_megatron(layer: Any) -> bool:
+    """Whether the layer's rope is Megatron's own, or ours. Both need the whole table."""
+    if packs_locally(layer):
+        return True
+    if not hasattr(layer, "core_attention"):
+        return False
+    rope = getattr(sys.modules["megatron.core.transformer.attention"], "apply_rotary_pos_emb", None)
+    return all(map(is_megatrons, (type(layer).forward, rope, sys.modules[ROPE_UTILS]._apply_rotary_pos_emb_thd)))
+
+
+def _check_positions(position_ids: Any, params: Any) -> None:
+    padded = params.cu_seqlens_q_padded
+    total = int((params.cu_seqlens_q if padded is None else padded)[-1])
+    if position_ids.shape[-1] < total:
+        raise UsageError(
+            f"multimodal rope needs position_ids for all {total} tokens of a packed batch, on every"
+            f" context-parallel rank, but it got {position_ids.shape[-1]}"
+        )
+
+
+def announce_packing(original: Function) -> Function:
+    packing, positions = Argument(original, "packed_seq_params"), Argument(original, "position_ids")
+    cuts = matches("<0.21")
+
+    def preprocess(*args: Any, **kwargs: Any) -> Any:
+        model, params = args[0], packing.get(args, kwargs)
+        if params is None or model.position_embedding_type not in ("mrope", "yarn"):
+            return original(*args, **kwargs)
+        from mcompat.patches.rotary.impl.packed_rows import place_in
+        from mcompat.patches.rotary.impl.tables import is_packed, packed_batch
+
+        layers = [getattr(layer, "self_attention", None) for layer in model.decoder.layers]
+        shared = is_packed(params) and place_in(getattr(params, "cp_group", None))[1] > 1
+        if not shared or model.config.multi_latent_attention or not any(map(_rotates_as_megatron, layers)):
+            return original(*args, **kwargs)
+        if model.position_embedding_type == "mrope":
+            _check_positions(positions.get(args, kwargs), params)
+        if cuts and not any(map(packs_locally, layers)):
+            corrected(_ID, "a packed batch would get a rotary table that was cut as for one sequence")
+        with packed_batch():
+            return original(*args, **kwargs)
+
+    return preprocess
+
+
+_TAKES_PACKING = has_parameter("packed_seq_params")
+
+PATCH = Patch(
+    id=_ID,
+    symptom="RuntimeError: The size of tensor a must match the size of tensor b, in _apply_rotary_pos_emb_bshd",
+    when={"megatron-core": ">=0.12"},
+    kind="correction",
+    actions=[
+        wrap(f"{_GPT}.forward", announce_packing, needed=_TAKES_PACKING, when={"megatron-core": "<0.13"}),
+        wrap(f"{_GPT}._preprocess", announce_packing, needed=_TAKES_PACKING, when={"megatron-core": ">=0.13"}),
+    ],
+)

@@ -1,0 +1,114 @@
+"""Rope on packed batches for a core attention that is not ours, such as TransformerEngine's. Against one by one."""
+
+import pytest
+import torch
+
+from mcompat.errors import UsageError
+from mcompat.versions import matches
+from tests.core.attention import batches
+from tests.support import models
+from tests.support.examples import example
+from tests.support.processes import patched, stock
+
+LENGTHS = (7, 1, 12, 5)
+KINDS = {"rope": "", "mrope": ">=0.12", "yarn": ">=0.15", "latent": ""}
+
+
+class ShowsRotation(torch.nn.Module):
+    """Mixes no tokens, so that an output shows how its own query and key were rotated, on any number of ranks."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__()
+
+    def forward(self, query, key, value, *args, packed_seq_params=None, **kwargs):
+        assert query.dim() == key.dim() == value.dim() == (3 if packed_seq_params else 4), "as TransformerEngine asks"
+        width = value.shape[-1]
+        shared = (key[..., -width:] * value).repeat_interleave(query.shape[-2] // key.shape[-2], -2)
+        return (query[..., -width:] + shared).flatten(-2)
+
+
+def foreign_spec(**options):
+    spec = batches.local_spec(**options)
+    spec.submodules.self_attention.submodules.core_attention = ShowsRotation
+    return spec
+
+
+def build(kind, ranks=1):
+    # From 0.17 a narrower value is padded for packed batches only, which would move what this attention shows.
+    widths = {"v_head_dim": 12} if kind == "latent" else {}
+    return batches.build(kind, foreign_spec, context_parallel_size=ranks, **widths)
+
+
+def one_by_one(kind):
+    models.initialize()
+    return batches.one_by_one(build(kind), LENGTHS)
+
+
+@example("packed-multimodal-rope", "mrope")
+@example("packed-rotary-tables", "mrope")
+@example("packed-latent-attention", "latent")
+def packed(kind, ranks=1, **options):
+    model = build(kind, ranks)
+    return list(batches.packed(model, LENGTHS, 4, **options))
+
+
+def each_way_of_packing(ranks):
+    models.initialize(context_parallel_size=ranks)
+    kinds = [kind for kind, releases in KINDS.items() if matches(releases)]
+    return {(kind, counted): packed(kind, ranks, count_padding=counted) for kind in kinds for counted in (False, True)}
+
+
+def expectations():
+    return {kind: one_by_one(kind) for kind, releases in KINDS.items() if matches(releases)}
+
+
+def test_each_kind_of_rope_equals_one_by_one_on_one_rank_and_two():
+    expected = patched(expectations)
+    for ranks in (1, 2):
+        results = patched(each_way_of_packing, ranks, ranks=ranks)
+        for case in results[0]:
+            batches.assert_same([result[case] for result in results], expected[case[0]])
+
+
+def multimodal_error():
+    logits = one_by_one("mrope")[0]
+    return (packed("mrope")[0] - logits).norm() / logits.norm()
+
+
+@pytest.mark.core(">=0.12,<0.15")
+def test_unpatched_multimodal_rope_is_wrong_without_an_error():
+    assert stock(multimodal_error) > 0.01
+
+
+def with_one_ranks_positions():
+    models.initialize(context_parallel_size=2)
+    model, tokens = build("mrope", 2), torch.arange(8)[None]
+    with pytest.raises(UsageError, match="position_ids for all 16 tokens"):
+        model(tokens, tokens.expand(3, 1, 8), None, packed_seq_params=batches.params([8, 8]))
+
+
+@pytest.mark.core(">=0.12")
+def test_multimodal_positions_of_one_rank_alone_are_an_error():
+    patched(with_one_ranks_positions, ranks=2)
+
+
+@example("fused-rope-options")
+def rotated_with_a_scale(fusion=True):
+    from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
+
+    config, generator = models.config(), torch.Generator().manual_seed(0)
+    config.apply_rope_fusion = fusion
+    query, angles = torch.randn(8, 2, 4, 6, generator=generator), torch.randn(8, 1, 1, 6, generator=generator)
+    if fusion:
+        return apply_rotary_pos_emb(query[:, 0], angles, config, torch.tensor([0, 8]), mscale=1.5)
+    return 1.5 * apply_rotary_pos_emb(query, angles, config)[:, 0]
+
+
+def scaled(fusion):
+    models.initialize()
+    return rotated_with_a_scale(fusion)
+
+
+@pytest.mark.core("<0.20")
+def test_rope_fusion_keeps_yarns_scale():
+    torch.testing.assert_close(patched(scaled, True), stock(scaled, False))
