@@ -2,7 +2,8 @@
 
     torchrun --nproc-per-node 1 examples/ppo.py --bridge mbridge
 
-Each token of a reply earns 1 if it contains the letter "e". More processes add data parallelism.
+Each token of a reply earns 1 if it contains the letter "e". More processes add data parallelism, or with `--cp`
+context parallelism. Qwen3-VL, through megatron-bridge, gets a picture with each prompt.
 """
 
 import argparse
@@ -18,12 +19,12 @@ import mcompat.auto  # isort: skip
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.packed_seq_params import PackedSeqParams
+from ppo_batch import PackedBatch, log_probs
+from ppo_prompts import make_prompts, sees
 from rich.console import Console
 from rich.progress import track
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-PROMPTS = ["Yesterday I", "The best thing about the sea is", "My neighbour told me that", "Once upon a time,"]
 CLIP, DISCOUNT = 0.2, 0.3
 
 
@@ -42,6 +43,8 @@ def load_with_megatron_bridge(name, dtype, hooks):
     bridge = AutoBridge.from_hf_pretrained(name)
     provider = bridge.to_megatron_provider()
     provider.params_dtype, provider.bf16, provider.fp16 = dtype, dtype == torch.bfloat16, False
+    provider.context_parallel_size = parallel_state.get_context_parallel_world_size()
+    provider.calculate_per_token_loss = True  # Qwen3-VL demands it under context parallelism
     for hook in hooks:
         provider.register_pre_wrap_hook(hook, prepend=True)
     provider.finalize()
@@ -60,7 +63,9 @@ class Learner:
 
     def step(self, loss):
         loss.backward()
-        finalize_model_grads([self.model])
+        # Megatron divides by the sum of this count. With one from each rank, that is the mean over the ranks.
+        count = loss.new_ones((), dtype=torch.int) if self.model.config.calculate_per_token_loss else None
+        finalize_model_grads([self.model], count)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.model.zero_grad_buffer()
@@ -74,41 +79,17 @@ def sync(rollout, stream):
 
 
 @torch.no_grad()
-def sample(rollout, tokenizer, count, length):
+def sample(rollout, tokenizer, prompts, length):
     """Each sequence as (prompt, reply), and the engine's log-probabilities of all reply tokens."""
-    texts = [PROMPTS[index % len(PROMPTS)] for index in range(count)]
-    prompts = tokenizer(texts, padding=True, return_token_type_ids=False, return_tensors="pt").to(rollout.device)
     plain = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
     stop = {"max_new_tokens": length, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     output = rollout.generate(**prompts, **plain, **stop, output_logits=True, return_dict_in_generate=True)
-    replies = output.sequences[:, prompts.input_ids.shape[1] :]
+    replies = output.sequences[:, prompts["input_ids"].shape[1] :]
     ends = replies == tokenizer.eos_token_id
     live = ends.cumsum(1) - ends.long() == 0
-    rows = zip(prompts.input_ids, prompts.attention_mask.bool(), replies, live, strict=True)
+    rows = zip(prompts["input_ids"], prompts["attention_mask"].bool(), replies, live, strict=True)
     sequences = [(prompt[real], reply[kept]) for prompt, real, reply, kept in rows]
     return sequences, log_probs(torch.stack(output.logits, 1)[live], replies[live])
-
-
-def log_probs(logits, tokens):
-    return logits.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
-
-
-def pack(sequences):
-    """The model's inputs as one row with no padding, and the positions that predict a reply token."""
-    tokens = torch.cat([part for sequence in sequences for part in sequence])
-    lengths = [len(prompt) + len(reply) for prompt, reply in sequences]
-    bounds = torch.tensor([0, *lengths], device=tokens.device).cumsum(0, dtype=torch.int32)
-    positions = torch.cat([torch.arange(length, device=tokens.device) for length in lengths])
-    is_reply = torch.cat([torch.arange(len(prompt) + len(reply)) >= len(prompt) for prompt, reply in sequences])
-    params = PackedSeqParams(
-        qkv_format="thd",
-        cu_seqlens_q=bounds,
-        cu_seqlens_kv=bounds,
-        max_seqlen_q=max(lengths),
-        max_seqlen_kv=max(lengths),
-    )
-    inputs = {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": None}
-    return {**inputs, "packed_seq_params": params}, is_reply.roll(-1).to(tokens.device)
 
 
 def rewards_of(reply, tokenizer):
@@ -120,14 +101,11 @@ def discounted(rewards):
     return (DISCOUNT ** (steps - steps[:, None]).abs()).triu() @ rewards
 
 
-def train(actor, critic, sequences, rewards, old_log_probs, epochs):
+def train(actor, critic, batch, rewards, old_log_probs, epochs):
     """Returns how far the actor's log-probabilities were from the rollout engine's, before its first update."""
-    inputs, predicts = pack(sequences)
-    replies = torch.cat([reply for _, reply in sequences])
     returns = torch.cat([discounted(row) for row in rewards])
     for epoch in range(epochs):
-        values = critic.model(**inputs)[0, predicts, 0]
-        log_ratio = log_probs(actor.model(**inputs)[0, predicts], replies) - old_log_probs
+        values, log_ratio = batch.values(critic.model), batch.log_probs(actor.model) - old_log_probs
         if epoch == 0:
             gap = log_ratio.abs().max().item()
             advantages = returns - values.detach()
@@ -147,12 +125,15 @@ def parse_arguments():
     parser.add_argument("--length", type=int, default=8, help="most tokens in a reply")
     parser.add_argument("--epochs", type=int, default=1, help="updates on each batch")
     parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--cp", type=int, default=1, help="processes that share each sequence")
     parser.add_argument("--bf16", action="store_true", help="TransformerEngine needs it for packed batches")
     args = parser.parse_args()
-    if min(args.steps, args.batch - 1, args.length, args.epochs) < 1:
-        parser.error("--steps, --length and --epochs must be at least 1, and --batch at least 2")
+    if min(args.steps, args.batch - 1, args.length, args.epochs, args.cp) < 1:
+        parser.error("--steps, --length, --epochs and --cp must be at least 1, and --batch at least 2")
     if "RANK" not in os.environ:
         parser.error("start this script with torchrun")
+    if int(os.environ["WORLD_SIZE"]) % args.cp:
+        parser.error("the number of processes must be a multiple of --cp")
     return args
 
 
@@ -160,12 +141,13 @@ def main():
     args = parse_arguments()
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     torch.distributed.init_process_group("nccl")
-    parallel_state.initialize_model_parallel()
+    parallel_state.initialize_model_parallel(context_parallel_size=args.cp)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     dtype, tolerance = (torch.bfloat16, 1.0) if args.bf16 else (torch.float32, 1e-3)
 
     # First, because this downloads the weights, which mbridge does not do.
-    rollout = AutoModelForCausalLM.from_pretrained(args.model).to(dtype).cuda().eval()
+    kind = AutoModelForImageTextToText if sees(AutoConfig.from_pretrained(args.model)) else AutoModelForCausalLM
+    rollout = kind.from_pretrained(args.model).to(dtype).cuda().eval()
     policy, stream = LOADERS[args.bridge](args.model, dtype, [])
     value_model, _ = LOADERS[args.bridge](args.model, dtype, [mcompat.attach_value_head])
     for name, parameter in value_model.named_parameters():
@@ -175,13 +157,14 @@ def main():
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
 
-    torch.manual_seed(torch.distributed.get_rank())
+    torch.manual_seed(parallel_state.get_data_parallel_rank())  # context-parallel ranks sample the same replies
     console = Console(quiet=torch.distributed.get_rank() != 0, highlight=False)
     for step in track(range(args.steps), "PPO", console=console):
         sync(rollout, stream())
-        sequences, old_log_probs = sample(rollout, tokenizer, args.batch, args.length)
+        prompts, images = make_prompts(rollout, tokenizer, args.batch)
+        sequences, old_log_probs = sample(rollout, tokenizer, prompts, args.length)
         rewards = [rewards_of(reply, tokenizer) for _, reply in sequences]
-        gap = train(actor, critic, sequences, rewards, old_log_probs, args.epochs)
+        gap = train(actor, critic, PackedBatch(sequences, images), rewards, old_log_probs, args.epochs)
         if not gap < tolerance:
             raise SystemExit(f"the rollout model's log-probabilities are {gap:.1e} away from Megatron's")
         mean = torch.cat(rewards).mean() / torch.distributed.get_world_size()

@@ -58,6 +58,7 @@ def _model(family, tied, config):
         return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
     fields["rope_scaling"] = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
     tokens = {"image_token_id": IMAGE, "video_token_id": IMAGE + 1, "vision_start_token_id": VISION_START}
+    tokens["vision_end_token_id"] = VISION_START + 1
     whole = transformers.Qwen3VLConfig(text_config=fields, vision_config=_VISION, tie_word_embeddings=tied, **tokens)
     return transformers.Qwen3VLForConditionalGeneration(whole)
 

@@ -105,7 +105,8 @@ def forward(chunks, inputs):
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
     size, length = inputs["input_ids"].shape
-    inputs = {"position_ids": torch.arange(length).expand(size, length), "attention_mask": None, **inputs}
+    positions = torch.arange(length, device=inputs["input_ids"].device).expand(size, length)
+    inputs = {"position_ids": positions, "attention_mask": None, **inputs}
 
     def collect(output, non_loss_data):
         return output if output.shape[-1] == 1 else tensor_parallel.gather_from_tensor_model_parallel_region(output)

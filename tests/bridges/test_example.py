@@ -18,11 +18,9 @@ pytestmark = ONCE
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ppo.py"
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def save_policy(path, family):
     """A tiny random model, a third of whose words earn the reward."""
-    path = tmp_path_factory.mktemp("policy")
-    checkpoints.save(path, "llama", tied=True)
+    checkpoints.save(path, family, tied=True)
     words = ["<stop>", "<unknown>", *(f"{'eao'[i % 3]}{i}" for i in range(checkpoints.VOCABULARY - 2))]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unknown>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -30,10 +28,15 @@ def folder(tmp_path_factory):
     return str(path)
 
 
-def ppo(*options, processes=1):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_policy(tmp_path_factory.mktemp("policy"), "llama")
+
+
+def ppo(*options, processes=1, launcher=()):
     """Each step's log-probability gap and reward."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, f"--nproc-per-node={processes}", EXAMPLE, "--bridge", BRIDGE, *options]
+    command = [*torchrun, f"--nproc-per-node={processes}", *launcher, EXAMPLE, "--bridge", BRIDGE, *options]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = re.findall(r"log-prob gap (\S+) +reward (\S+)", result.stdout)
@@ -54,6 +57,13 @@ def test_the_reward_rises_and_the_rollout_keeps_up(folder):
 @pytest.mark.slow
 def test_two_processes_in_bf16(folder):
     assert_rises(ppo("--model", folder, "--steps=20", "--lr=1e-2", "--bf16", processes=2)[1])
+
+
+@pytest.mark.slow
+def test_context_parallelism(folder):
+    gaps, rewards = ppo("--model", folder, "--steps=20", "--batch=32", "--lr=1e-2", "--cp=2", processes=2)
+    assert max(gaps) < 1e-4
+    assert_rises(rewards)
 
 
 def test_it_is_short_and_has_no_version_branch():

@@ -9,6 +9,7 @@ FILES = (
     "context_parallel",
     "latent",
     "packed_latent",
+    "packed_padding",
     "fused",
     "fused_rope",
     "latent_softmax_scale",

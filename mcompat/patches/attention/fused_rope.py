@@ -18,7 +18,13 @@ from types import FunctionType
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, wrap
-from mcompat.patches.attention._shared import ATTENTION_MODULE, Argument, is_megatrons, packs_locally, wrap_attention_layer
+from mcompat.patches.attention._shared import (
+    ATTENTION_MODULE,
+    Argument,
+    is_megatrons,
+    packs_locally,
+    wrap_attention_layer,
+)
 
 
 def _projects_here(layer: Any) -> bool:

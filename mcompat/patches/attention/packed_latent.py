@@ -43,7 +43,7 @@ def project_as_one_row(original: Function) -> Function:
 
 PATCH = Patch(
     id="packed-latent-attention",
-    symptom="RuntimeError: The size of tensor a must match the size of tensor b, in MLASelfAttention with a packed batch",
+    symptom="RuntimeError: The size of tensor a must match the size of tensor b, in packed MLASelfAttention",
     when={"megatron-core": ">=0.11,<0.14"},
     actions=[wrap(_TARGET, project_as_one_row, needed=all_of(has_parameter("packed_seq_params"), is_megatrons))],
 )

@@ -10,7 +10,7 @@ from tests.support import models
 from tests.support.examples import example
 from tests.support.processes import patched, stock
 
-LENGTHS = (7, 1, 12, 5)
+LENGTHS = (7, 1, 13, 5)
 KINDS = {"rope": "", "mrope": ">=0.12", "yarn": ">=0.15", "latent": ""}
 
 
@@ -47,6 +47,7 @@ def one_by_one(kind):
 @example("packed-multimodal-rope", "mrope")
 @example("packed-rotary-tables", "mrope")
 @example("packed-latent-attention", "latent")
+@example("packed-padding", "rope")
 def packed(kind, ranks=1, **options):
     model = build(kind, ranks)
     return list(batches.packed(model, LENGTHS, 4, **options))

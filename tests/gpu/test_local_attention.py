@@ -1,10 +1,6 @@
-"""The GPU's kernels against stock Megatron and a float64 softmax. CI has no GPU, so pytest runs this only by name."""
+"""The local attention's GPU kernels against stock Megatron and a float64 softmax."""
 
 import collections
-import multiprocessing
-import pickle
-import tempfile
-import warnings
 
 import pytest
 import torch
@@ -12,6 +8,7 @@ import torch
 from mcompat.versions import matches
 from tests.core.attention import batches, segments
 from tests.support import models
+from tests.support.gpu import on_gpu
 
 LENGTHS = (0, 300, 1, 0, 129, 64, 2, 0)
 SIZE = {"hidden_size": 64, "normalization": "RMSNorm", "qk_layernorm": True}
@@ -27,26 +24,6 @@ MODELS = {
 }
 
 
-def run_rank(function, store, rank, ranks):
-    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=ranks)
-    return pickle.dumps(function())
-
-
-def spawned(function, ranks=1):
-    """Each rank's result. CUDA does not survive the fork that the other tests use."""
-    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(ranks) as pool:
-        jobs = [pool.apply_async(run_rank, (function, f"file://{folder}/store", rank, ranks)) for rank in range(ranks)]
-        return [pickle.loads(job.get(300)) for job in jobs]
-
-
-def start(**layout):
-    import mcompat
-
-    warnings.simplefilter("ignore")
-    mcompat.apply(strict=True)
-    models.initialize(**layout)
-
-
 def worst(result, expected):
     """The larger of the relative errors of the logits and of all gradients together."""
     logits, gradients = (torch.cat([each.flatten() for each in group]) for group in ([result[0]], result[1].values()))
@@ -58,7 +35,7 @@ def worst(result, expected):
 def whole_models():
     import mcompat
 
-    start()
+    models.initialize()
     errors = {}
     for name, fields in MODELS.items():
         exact = batches.one_by_one(batches.build(**fields), LENGTHS)
@@ -86,7 +63,7 @@ def whole_models():
 
 
 def test_models_equal_one_by_one_without_waiting_for_the_device():
-    [(errors, calls)] = spawned(whole_models)
+    errors, calls = on_gpu(whole_models, alone=True)
     for name, by_case in errors.items():
         print(name, {case: f"{error:.1e}" for case, error in by_case.items()})
     for name, by_case in errors.items():
@@ -96,7 +73,7 @@ def test_models_equal_one_by_one_without_waiting_for_the_device():
 
 
 def two_context_ranks():
-    start()
+    models.initialize()
     from megatron.core import parallel_state
 
     cases = {name: MODELS[name] for name in ("qk-norm", "mrope") if name in MODELS}
@@ -108,7 +85,7 @@ def two_context_ranks():
 
 
 def test_two_context_ranks_that_share_the_card_equal_one():
-    (exact, first), (_, second) = spawned(two_context_ranks, ranks=2)
+    (exact, first), (_, second) = on_gpu(two_context_ranks, ranks=2)
     for name in exact:
         batches.assert_same([first[name], second[name]], exact[name], tolerance=5e-4)
 
@@ -127,7 +104,7 @@ def kernel_errors():
 
 def test_kernels_equal_a_float64_softmax():
     limits = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 5e-5}
-    [errors] = spawned(kernel_errors)
+    errors = on_gpu(kernel_errors)
     print({dtype: max(error for case, error in errors.items() if dtype in case) for dtype in limits})
     assert {case: error for case, error in errors.items() if not error < limits[case[4]]} == {}
 
@@ -145,6 +122,6 @@ def dropout_products():
 
 
 def test_kernels_drop_the_same_scores_forward_and_backward():
-    [(plain, dropped, through_gradient)] = spawned(dropout_products)
+    plain, dropped, through_gradient = on_gpu(dropout_products)
     assert dropped > 1.3 * plain
     assert through_gradient == pytest.approx(dropped, rel=1e-3)  # the output is linear in the values
