@@ -139,8 +139,8 @@ def packed(run: Run) -> Metrics:
 def multimodal_rotary(run: Run) -> Metrics:
     model = make_model(make_config(mrope_section=[2, 1, 1]))
     forwards = (functools.partial(multimodal_forward, forward) for forward in (packed_forward, padded_forward))
-    logits = [outputs(model, _tokens(), forward=forward) for forward in forwards]
-    return {"difference": _difference("packed and padded logits", *logits, packed=True)}
+    packed, padded = (outputs(model, _tokens(), forward=forward) for forward in forwards)
+    return {"difference": _difference("packed and padded logits", packed, padded, packed=True)}
 
 
 def _bf16_losses(config: dict[str, Any], optimizer: dict[str, Any]) -> list[float]:
