@@ -51,6 +51,9 @@ CORE_ROWS = (
 )
 CORE_RELEASES = tuple(row.core for row in CORE_ROWS)
 
+# Each has been run with every core above, on a GPU.
+TE_RELEASES = ("2.10.0", "2.21.0")
+
 # The oldest core on the torch and numpy of its own time.
 ERA_ROW = CoreRow("0.11.0", TORCH26)
 

@@ -56,10 +56,11 @@ def test_mcore_adapter(healthy):
 
 
 def test_what_a_patch_rescues_fails_again_when_it_is_off(healthy):
-    failing, ignored, rescued = healthy.doctor().finding("backend-missing", "transformer-engine")["evidence"]
-    assert "fp8" in ignored and "num_moe_experts" in rescued and "num_moe_experts" not in failing
-    failing, _ = healthy.doctor(MCOMPAT_DISABLE="all").finding("backend-missing", "transformer-engine")["evidence"]
-    assert "num_moe_experts" in failing
+    failing, rescued = healthy.doctor().finding("backend-missing", "transformer-engine")["evidence"]
+    assert "fp8" in failing and "num_moe_experts" in rescued and "num_moe_experts" not in failing
+    unpatched = healthy.doctor(MCOMPAT_DISABLE="all")
+    failing, ignored = unpatched.finding("backend-missing", "transformer-engine")["evidence"]
+    assert "num_moe_experts" in failing and "fp8" in ignored
 
 
 def test_a_core_that_cannot_be_imported_without_triton(site):
@@ -82,6 +83,26 @@ def test_the_empty_front_package_of_transformer_engine(healthy):
     stale.unlink()
     add("torch", "2.20.2")
     assert healthy.doctor().ids() == []
+
+
+@pytest.mark.parametrize(
+    ("version", "library", "cublas", "fault", "remedy"),
+    [
+        ("2.21.0", "cu13", "13.1.0.3", "calls cuBLAS 13.2", "2.10.0"),
+        ("2.10.0", "cu12", "13.1.0.3", "library is for CUDA 12", "2.10.0"),
+        ("2.6.0", "cu13", "13.4.1.1", "made for 2.9 or later", "2.21.0"),
+    ],
+)
+def test_a_transformer_engine_that_does_not_fit(healthy, version, library, cublas, fault, remedy):
+    write(healthy.packages / "torch/__init__.py")
+    write(healthy.packages / "torch/version.py", "cuda: Optional[str] = '13.0'\n")
+    write(healthy.packages / "transformer_engine/__init__.py")
+    versions = {"transformer_engine": version, f"transformer_engine_{library}": version, "nvidia_cublas": cublas}
+    for name, number in versions.items():
+        write(healthy.packages / f"{name}-{number}.dist-info/METADATA", f"Name: {name}\nVersion: {number}\n")
+    finding = healthy.doctor(PYTHONPATH=f"{healthy.packages}:{healthy.env['PYTHONPATH']}").finding("backend-version")
+    assert any(fault in line for line in finding["evidence"])
+    assert f"transformer-engine[pytorch,core_cu13]=={remedy}" in finding["command"]
 
 
 def test_backends_built_without_their_extensions(healthy):

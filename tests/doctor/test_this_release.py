@@ -84,15 +84,9 @@ def works(run, option):
 @pytest.mark.parametrize("option", dict.fromkeys(ABSENT))
 def test_what_fails_without_a_backend(option):
     environment = Environment()
-    needs = [need for need in unmet_needs(environment) if need.option == option and not need.ignored]
-    assert works(stock, option) == (not needs)
+    needs = [need for need in unmet_needs(environment) if need.option == option]
+    assert works(stock, option) == all(need.refused_by for need in needs)
     assert works(patched, option) == all(environment.active([need.patch]) for need in needs)
-
-
-@pytest.mark.core(">=0.12")
-def test_fp8_has_no_effect_without_its_backend():
-    assert [need.option for need in unmet_needs(Environment()) if need.ignored] == ["fp8"]
-    assert patched(train, fp8="hybrid") == patched(train)
 
 
 def test_deep_on_a_healthy_environment(row):

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from mcompat.doctor.checks import ascend, backends, fit, frameworks, installs, patches, requirements, trees
+from mcompat.doctor.checks import (
+    ascend,
+    backends,
+    fit,
+    frameworks,
+    installs,
+    patches,
+    requirements,
+    transformer_engine,
+    trees,
+)
 from mcompat.doctor.environment import Environment
 from mcompat.doctor.records import Finding
 
@@ -27,7 +37,8 @@ CHECKS: tuple[Callable[[Environment], Iterable[Finding]], ...] = (
     frameworks.ms_swift,
     frameworks.mcore_adapter,
     backends.absent_backends,
-    backends.transformer_engine_parts,
+    transformer_engine.parts,
+    transformer_engine.version,
     backends.compiled_extensions,
     ascend.ascend_stack,
     patches.settings,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mcompat.doctor import commands
+from mcompat.doctor.checks import transformer_engine
 from mcompat.doctor.checks.ascend import uses_mindspeed
 from mcompat.doctor.environment import BACKENDS, MCORE_BRIDGE, TRANSFORMER_ENGINE, Environment
 from mcompat.doctor.records import Finding
@@ -20,7 +21,7 @@ class Need(NamedTuple):
     backends: tuple[str, ...]
     when: str = ""
     patch: str = ""
-    ignored: bool = False  # instead of failing, it does nothing
+    refused_by: str = ""  # without this patch it does not fail, and does nothing
 
 
 _TE, _APEX, _FLASH, _TRITON = ((name,) for name in BACKENDS)
@@ -28,7 +29,7 @@ _TE, _APEX, _FLASH, _TRITON = ((name,) for name in BACKENDS)
 NEEDS = (
     Need("the TransformerEngine layer spec", _TE),
     Need("fp8", _TE, "<0.12"),
-    Need("fp8", _TE, ">=0.12", ignored=True),
+    Need("fp8", _TE, ">=0.12", refused_by="low-precision-needs-te"),
     Need("apply_rope_fusion", _TE + _APEX, "<0.14"),
     Need("apply_rope_fusion", _TE, ">=0.14"),
     Need("moe_permute_fusion", _TE),
@@ -50,15 +51,14 @@ _EXTENSIONS = {
 }
 
 
-def _install(backend: str, *options: str, version: str | None = None) -> str:
+def _install(backend: str, *options: str) -> str:
     if backend == "triton":
         return commands.install(backend)
     if backend == "apex":
         return "APEX_CPP_EXT=1 APEX_CUDA_EXT=1 " + commands.pip(
             "install", "--no-build-isolation", *options, _APEX_SOURCE
         )
-    name = backend + ("[pytorch]" if backend == TRANSFORMER_ENGINE else "") + (f"=={version}" if version else "")
-    return commands.pip("install", "--no-build-isolation", *options, name)
+    return commands.pip("install", "--no-build-isolation", *options, backend)
 
 
 def unmet_needs(environment: Environment) -> list[Need]:
@@ -75,14 +75,20 @@ def absent_backends(environment: Environment) -> Iterator[Finding]:
     unmet = unmet_needs(environment)
     for backend in BACKENDS:
         needs = [need for need in unmet if backend in need.backends]
-        failing = [need.option for need in needs if not need.ignored and not environment.active([need.patch])]
+        ignored = [need.option for need in needs if need.refused_by and not environment.active([need.refused_by])]
+        failing = [need.option for need in needs if need.option not in ignored and not environment.active([need.patch])]
         rescued = [f"{need.option} ({need.patch})" for need in needs if environment.active([need.patch])]
-        ignored = [need.option for need in needs if need.ignored]
         groups = {"fails without it": failing, "silently has no effect": ignored, "works through a patch": rescued}
         why = "if you use an option that needs it" if failing or ignored else "only if you want its own kernels"
         if backend == TRANSFORMER_ENGINE and needs and _imports_te(environment):
             failing.insert(0, f"importing {MCORE_BRIDGE}")
         fatal = any(option.startswith("importing") for option in failing)
+        remedy, command = "Install it." if fatal else f"Install it {why}.", _install(backend)
+        if backend == TRANSFORMER_ENGINE:
+            remedy, command = (
+                remedy + transformer_engine.first_step(environment),
+                transformer_engine.install(environment),
+            )
         if needs:
             yield Finding(
                 "backend-missing",
@@ -90,35 +96,9 @@ def absent_backends(environment: Environment) -> Iterator[Finding]:
                 backend,
                 f"{backend} is not installed.",
                 [f"{label}: {', '.join(options)}" for label, options in groups.items() if options],
-                "Install it." if fatal else f"Install it {why}.",
-                _install(backend),
+                remedy,
+                command,
             )
-
-
-def transformer_engine_parts(environment: Environment) -> Iterator[Finding]:
-    """PyPI has it in three parts. Unless they match, importing it raises an error that Megatron does not catch."""
-    package, own = environment.package(TRANSFORMER_ENGINE), environment.own_metadata(TRANSFORMER_ENGINE)
-    if package is None or own is None or "root-is-purelib: true" not in (own.read_text("WHEEL") or "").lower():
-        return
-    if environment.has("torch-npu"):  # those parts do not exist for Ascend
-        return
-    names = (f"{TRANSFORMER_ENGINE}-{part}" for part in ("cu12", "cu13", "rocm", "torch"))
-    parts = {name: copies[0].version for name in names if (copies := environment.distributions(name))}
-    has_library = any(not name.endswith("-torch") for name in parts)
-    if package.kind != "wheel" or (
-        has_library and f"{TRANSFORMER_ENGINE}-torch" in parts and {*parts.values()} == {own.version}
-    ):
-        return
-    yield Finding(
-        "backend-incomplete",
-        "error",
-        TRANSFORMER_ENGINE,
-        f"{environment.label(TRANSFORMER_ENGINE)} needs its CUDA library and its torch extension, in the same version.",
-        [f"{name} {version} is installed" for name, version in parts.items()]
-        or ["only the empty front package is installed"],
-        "Install all three parts, or uninstall it: half an install can stop Megatron from importing.",
-        _install(TRANSFORMER_ENGINE, version=own.version),
-    )
 
 
 def compiled_extensions(environment: Environment) -> Iterator[Finding]:
