@@ -10,14 +10,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
 from typing import Any
 
 from mcompat.engine.actions import When, custom
 from mcompat.engine.journal import MISSING, Journal
 from mcompat.engine.patch import Action, Function, Probe
+from mcompat.engine.subclasses import before_each_instance
 from mcompat.errors import UsageError
 
 _TABLE = "__dataclass_fields__"
@@ -46,6 +46,7 @@ class _Addition:
     owner: type
     fields: dict[str, Field]
     journal: Journal
+    adopted: weakref.WeakSet[type] = dataclasses.field(default_factory=weakref.WeakSet)
 
 
 _additions: list[_Addition] = []
@@ -72,14 +73,48 @@ def _field(cls: type, name: str) -> Field | None:
     return next((a.fields[name] for a in _additions if name in a.fields and issubclass(cls, a.owner)), None)
 
 
-class _Table:
-    def __init__(self, own: dict[str, Any]) -> None:
-        self.own = own
+class _Copied(str):
+    """A keyword whose value `dataclasses.replace` took from the instance, and not from its caller."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+@functools.cache
+def _copying(name: str) -> Any:
+    """An entry that makes `replace` pass `name` as a `_Copied`. It is an `InitVar`, so `fields` leaves it out."""
+    entry = getattr(dataclasses.make_dataclass("Copying", [(name, dataclasses.InitVar, None)]), _TABLE)[name]
+    entry.name = _Copied(name)
+    return entry
+
+
+class _InstanceTable(dict[str, Any]):
+    twice_named: Iterable[str] = ()
+
+    def values(self) -> Any:
+        return [*(_copying(name) for name in self.twice_named if name in self and self[name].init), *super().values()]
+
+
+class _Table(dict[str, Any]):
+    """A dictionary itself, since pydantic takes it from the class's `__dict__`."""
 
     def __get__(self, instance: object, owner: type) -> dict[str, Any]:
-        if instance is None or not (names := _given_names(instance)):
-            return self.own
-        return {**self.own, **{name: field.entry for name in names if (field := _field(owner, name))}}
+        if instance is None:
+            return self
+        twice_named = [
+            name
+            for addition in _additions
+            if issubclass(owner, addition.owner)
+            for field in addition.fields.values()
+            if field.same_as
+            for name in (field.name, field.same_as)
+        ]
+        added = {name: field.entry for name in _given_names(instance) if (field := _field(owner, name))}
+        if not added and not twice_named:
+            return self
+        table = _InstanceTable(self, **added)
+        table.twice_named = twice_named
+        return table
 
 
 class _Attribute:
@@ -119,29 +154,19 @@ class _Attribute:
             raise AttributeError(self.field.name)
 
 
-def _being_replaced(cls: type) -> Any:
-    """The instance that `dataclasses.replace` is copying: it passes both names, and only one holds the change."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "__post_init__":
-        if frame.f_globals is vars(dataclasses) and frame.f_code.co_name in ("replace", "_replace"):
-            source = frame.f_locals[frame.f_code.co_varnames[0]]
-            return source if type(source) is cls else None
-        frame = frame.f_back
-    return None
-
-
 def _reconcile(cls: type, field: Field, own_name: str, values: dict[str, Any]) -> Any:
     """One value, from those passed under the two names of a field."""
     added, own = values[field.name], values.get(own_name, values[field.name])
-    if added == own:
+    copied = {name for name in values if isinstance(name, _Copied)}
+    if added == own or field.name in copied:
         return own
-    source = _being_replaced(cls)
-    if source is None and field.prefer:
+    if own_name in copied:
+        return added
+    if field.prefer:
         return values[field.prefer]
-    unchanged = field.default if source is None else getattr(source, own_name)
-    if unchanged not in (added, own):
+    if field.default not in (added, own):
         raise UsageError(f"{cls.__name__} got {field.name}={added!r} and {own_name}={own!r}, two names of one field")
-    return added if own == unchanged else own
+    return added if own == field.default else own
 
 
 def _taking_fields(original: Function) -> Function:
@@ -154,7 +179,7 @@ def _taking_fields(original: Function) -> Function:
         fields = [
             field for name in kwargs if name in _names and name not in declared and (field := _field(type(self), name))
         ]
-        state = vars(self)
+        state = {}
         for field in fields:
             if field.check:
                 field.check(kwargs[field.name])
@@ -165,7 +190,9 @@ def _taking_fields(original: Function) -> Function:
             del kwargs[field.name]
         if fields:
             state[_GIVEN] = tuple(dict.fromkeys([*_given_names(self), *(field.name for field in fields)]))
+        vars(self).update(state)
         original(self, *args, **kwargs)
+        vars(self).update(state | vars(self))  # pydantic's constructor starts a new `__dict__`
         for field in fields:
             if field.then:
                 field.then(self, getattr(self, field.name))
@@ -200,28 +227,30 @@ def _parameter_names(function: Function) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
 
 
-def _takes_any_keyword(function: Function) -> bool:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return code is None or bool(code.co_flags & inspect.CO_VARKEYWORDS)
+def _hands_keywords_up(cls: type) -> bool:
+    """An author's own `__init__(**kwargs)` gets the first look at its keywords, and what it hands up reaches us."""
+    code = getattr(inspect.unwrap(vars(cls)["__init__"]), "__code__", None)
+    generated = "__is_pydantic_dataclass__" in vars(cls)
+    return not generated and (code is None or bool(code.co_flags & inspect.CO_VARKEYWORDS))
 
 
 def _adopt(cls: type, addition: _Addition) -> None:
     """Additions share one set of wrappers, and each journals it, so that the engine knows that they are stacked."""
     members = vars(cls)
-    if _TABLE not in members:
+    if _TABLE not in members or cls in addition.adopted:
         return
     table = members[_TABLE]
     addition.journal.set(cls, _TABLE, table if isinstance(table, _Table) else _Table(table))
     for name, make in (("__init__", _taking_fields), ("__eq__", _comparing_fields), ("__repr__", _showing_fields)):
         method = members.get(name)
-        # An author's own `__init__(**kwargs)` gets the first look at its keywords; what it hands up reaches us.
-        if method is None or (name == "__init__" and cls is not addition.owner and _takes_any_keyword(method)):
+        if method is None or (name == "__init__" and cls is not addition.owner and _hands_keywords_up(cls)):
             continue
         if not hasattr(method, _OURS):
             method = functools.update_wrapper(make(method), method)
             method.__module__, method.__qualname__ = cls.__module__, f"{cls.__qualname__}.{name}"
             setattr(method, _OURS, True)
         addition.journal.set(cls, name, method)
+    addition.adopted.add(cls)
 
 
 def _family(cls: type) -> Iterator[type]:
@@ -231,31 +260,11 @@ def _family(cls: type) -> Iterator[type]:
         yield from _family(subclass)
 
 
-def _watch_for_subclasses() -> None:
-    """`@dataclass` gives a subclass an `__init__` that calls no base, and does so after every hook that a base has."""
-    namespace = vars(dataclasses)
-    process = namespace["_process_class"]
-    if hasattr(process, _OURS):
-        return
-
-    @functools.wraps(process)
-    def _process_class(*args: Any, **kwargs: Any) -> Any:
-        cls = process(*args, **kwargs)
-        for addition in tuple(_additions):
-            if addition.owner in cls.__mro__:
-                _adopt(cls, addition)
-        return cls
-
-    setattr(_process_class, _OURS, _process_class)
-    namespace["_process_class"] = _process_class
-
-
-def _withdraw(addition: _Addition) -> None:
-    _additions.remove(addition)
-    namespace = vars(dataclasses)
-    watcher = namespace["_process_class"]
-    if not _additions and vars(watcher).get(_OURS) is watcher:
-        namespace["_process_class"] = watcher.__wrapped__
+def _adopt_with_bases(cls: type) -> None:
+    for addition in tuple(_additions):
+        for base in cls.__mro__:
+            if addition.owner in base.__mro__:
+                _adopt(base, addition)
 
 
 def add_fields(
@@ -269,14 +278,14 @@ def add_fields(
 
     def install(cls: type, journal: Journal) -> None:
         addition = _Addition(cls, missing(cls), journal)
-        _watch_for_subclasses()
+        before_each_instance(journal, cls, _adopt_with_bases)
         _names.update(addition.fields)
         _additions.append(addition)
-        journal.on_undo(lambda: _withdraw(addition))
+        journal.on_undo(lambda: _additions.remove(addition))
         for field in addition.fields.values():
             if field.same_as or field.readable:
                 journal.set(cls, field.name, _Attribute(field))
         for member in dict.fromkeys(_family(cls)):
-            _adopt(member, addition)
+            _adopt_with_bases(member)
 
     return custom(target, install, needed=lambda cls: bool(missing(cls)) and (not needed or needed(cls)), when=when)

@@ -14,6 +14,7 @@ PREDICATES = [
     f"{STATE}:is_pipeline_last_stage",
     f"{STATE}:is_rank_in_embedding_group",
 ]
+SET_RANK = f"{STATE}:set_virtual_pipeline_model_parallel_rank"
 OFFSET = "megatron.core.transformer.transformer_layer:get_transformer_layer_offset"
 COUNT = "megatron.core.transformer.transformer_block:get_num_layers_to_build"
 DECODER_SPEC = f"{SPECS}:get_gpt_decoder_block_spec"
@@ -23,6 +24,7 @@ MTP_COUNT = f"{MTP}:get_mtp_num_layers_to_build"
 MTP_OFFSET = f"{MTP}:get_mtp_layer_offset"
 HETEROGENEOUS_SPEC = "megatron.core.models.gpt.heterogeneous.heterogeneous_layer_specs:get_gpt_heterogeneous_layer_spec"
 FORWARD_STEP = "megatron.core.pipeline_parallel.schedules:forward_step"
+INTERLEAVED = "megatron.core.pipeline_parallel.schedules:forward_backward_pipelining_with_interleaving"
 
 GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
 BERT = "megatron.core.models.bert.bert_model:BertModel"

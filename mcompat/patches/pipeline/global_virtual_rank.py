@@ -4,7 +4,8 @@ Such code calls `set_virtual_pipeline_model_parallel_rank` and never passes `vp_
 
 - layer placement and the model, block and layer constructors take a missing `vp_stage` from the global rank;
 - `is_pipeline_first_stage()`, `is_pipeline_last_stage()` and `is_rank_in_embedding_group()` again consider the global
-  rank by default, for callers outside Megatron;
+  rank by default, whoever asks. They stop doing so when a module is built for another stage than the global one, as
+  `megatron.training` and megatron-bridge do, until the rank is next set;
 - the schedule sets the global rank while it runs a chunk's forward step and loss function.
 
 It is off by default because code written for 0.13 makes the same no-argument calls and expects the other answer.
@@ -13,11 +14,12 @@ It can go when no supported framework relies on the global rank.
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, signature_of, wrap
+from mcompat.patches.attention._shared import Argument
 from mcompat.patches.pipeline import _targets as targets
+from mcompat.patches.pipeline._global_rank import note_built, note_set, rank
 
 
 def in_predicate(original: Function) -> Function:
@@ -25,8 +27,7 @@ def in_predicate(original: Function) -> Function:
 
     def predicate(ignore_virtual: bool | None = None, vp_stage: int | None = None) -> Any:
         if ignore_virtual is None:
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            ignore_virtual = vp_stage is not None or caller.startswith("megatron.")
+            ignore_virtual = vp_stage is not None or rank.stale
         if vp_stage is None:
             vp_stage = parallel_state().get_virtual_pipeline_model_parallel_rank()
         return original(ignore_virtual=ignore_virtual, vp_stage=vp_stage)
@@ -53,6 +54,16 @@ def fill_stage(original: Function) -> Function:
     return function
 
 
+def in_constructor(original: Function) -> Function:
+    filled, stage = fill_stage(original), Argument(original, "vp_stage")
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        note_built(stage.get(args, kwargs))
+        filled(*args, **kwargs)
+
+    return __init__
+
+
 def publish_stage(original: Function) -> Function:
     from mcompat.patches.pipeline.impl.position import at_vp_stage
 
@@ -63,10 +74,8 @@ def publish_stage(original: Function) -> Function:
     return forward_step
 
 
-_FILLED = [
-    *(targets.OFFSET, targets.COUNT, targets.DECODER_SPEC, targets.MTP_SPEC, targets.MTP_COUNT),
-    *(f"{cls}.__init__" for cls in (targets.GPT, targets.BERT, targets.BLOCK, targets.LAYER)),
-]
+_FILLED = (targets.OFFSET, targets.COUNT, targets.DECODER_SPEC, targets.MTP_SPEC, targets.MTP_COUNT)
+_CLASSES = (targets.GPT, targets.BERT, targets.BLOCK, targets.LAYER)
 _TAKES_STAGE = has_parameter("vp_stage")
 
 PATCH = Patch(
@@ -77,6 +86,8 @@ PATCH = Patch(
     actions=[
         *(wrap(target, in_predicate, needed=_TAKES_STAGE) for target in targets.PREDICATES),
         *(wrap(target, fill_stage, needed=_TAKES_STAGE) for target in _FILLED),
+        *(wrap(f"{cls}.__init__", in_constructor, needed=_TAKES_STAGE) for cls in _CLASSES),
+        wrap(targets.SET_RANK, note_set, confirm=has_parameter("rank")),
         wrap(targets.FORWARD_STEP, publish_stage, needed=_TAKES_STAGE),
     ],
 )

@@ -58,13 +58,24 @@ def chunks_by_global_rank(config):
     return chunks
 
 
-def train(build):
+def wrap_predicates(module_name):
+    """As another patcher would, with code that lives in `module_name`."""
+    from megatron.core import parallel_state as mpu
+
+    for name in ("is_pipeline_first_stage", "is_pipeline_last_stage", "is_rank_in_embedding_group"):
+        namespace = {"__name__": module_name, "inner": getattr(mpu, name)}
+        setattr(mpu, name, eval("lambda *args, **kwargs: inner(*args, **kwargs)", namespace))
+
+
+def train(build, patcher=None):
     from megatron.core import parallel_state as mpu
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
     mcompat.apply()  # takes up MCOMPAT_ENABLE
+    if patcher:
+        wrap_predicates(patcher)
     config = interleaved_config(finalize_model_grads_func=finalize_model_grads)
     chunks = build(config)
     seen = {
@@ -98,12 +109,14 @@ def train(build):
             micro_batch_size=1,
         )
         optimizer.step()
+        seen["last_stage"] &= mpu.is_pipeline_last_stage()
         seen["losses"].append(sum(report["loss"] for report in reports) / 4)
     return seen
 
 
-def test_vp_stage_trains_and_saves_the_right_layers(reference):
-    first, last = patched(train, chunks_by_argument, ranks=2)
+@pytest.mark.parametrize("patcher", ["another_tool", pytest.param("megatron.core.fork", marks=pytest.mark.core("<0.13"))])
+def test_vp_stage_trains_and_saves_the_right_layers(reference, patcher):
+    first, last = patched(train, chunks_by_argument, patcher, ranks=2)
     assert (first["layers"], last["layers"]) == ([[1], [3]], [[2], [4]])
     assert (first["saved_as"], last["saved_as"]) == ([{0}, {2}], [{1}, {3}])
     assert last["losses"] == pytest.approx(reference, abs=1e-5)
@@ -114,10 +127,24 @@ def test_vp_stage_trains_and_saves_the_right_layers(reference):
 
 def test_the_global_rank_keeps_its_meaning(reference):
     env = {"MCOMPAT_ENABLE": "global-virtual-rank"} if matches(">=0.13") else {}
-    first, last = patched(train, chunks_by_global_rank, ranks=2, env=env)
+    first, last = patched(train, chunks_by_global_rank, "megatron.core.fork", ranks=2, env=env)
     assert (first["layers"], last["layers"]) == ([[1], [3]], [[2], [4]])
     assert last["losses"] == pytest.approx(reference, abs=1e-5)
     assert last["last_stage_in_step"] == {(0, False), (1, True)}
+
+
+def answers_as_the_program_changes_style():
+    from megatron.core import parallel_state as mpu
+
+    mcompat.apply(only="global-virtual-rank")
+    chunks_by_argument(interleaved_config())
+    about_the_rank = mpu.is_pipeline_last_stage()
+    mpu.set_virtual_pipeline_model_parallel_rank(0)
+    return about_the_rank, mpu.is_pipeline_last_stage()
+
+
+def test_the_global_rank_counts_only_while_the_program_keeps_it():
+    assert patched(answers_as_the_program_changes_style, ranks=2)[1] == (True, False)
 
 
 def build_only(build):

@@ -53,16 +53,14 @@ def latent_rotations(*opt_in):
     models.initialize()
     config = types.SimpleNamespace(multi_latent_attention=True, apply_rope_fusion=False, rotary_interleaved=False)
     arguments = (QUERIES, TABLE[:4], config)
-    from_megatron = {"__name__": "megatron.core.caller", "rope_utils": rope_utils, "arguments": arguments}
     return (
         rope_utils.apply_rotary_pos_emb(*arguments),
         rope_utils.apply_rotary_pos_emb(*arguments, mla_rotary_interleaved=False),
-        eval("rope_utils.apply_rotary_pos_emb(*arguments)", from_megatron),
     )
 
 
 @pytest.mark.core(">=0.19")
 def test_an_omitted_channel_order_follows_the_config_only_when_asked():
     halves, pairs = rotated(HALVES, range(4)), rotated(PAIRS, range(4))
-    torch.testing.assert_close(patched(latent_rotations), (halves, halves, halves))
-    torch.testing.assert_close(patched(latent_rotations, "apply-rotary-mla-default"), (pairs, halves, halves))
+    torch.testing.assert_close(patched(latent_rotations), (halves, halves))
+    torch.testing.assert_close(patched(latent_rotations, "apply-rotary-mla-default"), (pairs, halves))

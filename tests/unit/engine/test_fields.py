@@ -13,6 +13,8 @@ from mcompat import UsageError
 from mcompat.engine import Journal
 from mcompat.engine.fields import Field, add_fields, given
 
+STANDARD = dict(vars(dataclasses))
+
 
 @dataclass
 class Base:
@@ -130,8 +132,46 @@ def test_names_that_disagree(added):
     assert Base(1, quick=True, fast=False).fast is Base(1, quick=False, fast=True).fast is True
     with pytest.raises(UsageError, match="two names of one field"):
         Base(1, quick="a", fast="b")
-    with pytest.raises(UsageError, match="two names of one field"):
-        replace(Base(1), extent=5, length=6)
+    assert replace(Base(1), extent=5, length=4).length == 4
+    assert replace(Base(1, fast=True), quick=False).fast is False
+
+
+def test_the_standard_library_is_left_alone_and_its_answers_are_plain(cls):
+    assert vars(dataclasses) == STANDARD
+    made = replace(cls(1, extent=9), quick=True)
+    assert {type(name) for name in (*asdict(made), *vars(made), *made.__dataclass_fields__)} == {str}
+    assert [f.name for f in fields(cls(1))] == [f.name for f in fields(cls)]
+    assert list(inspect.signature(cls).parameters) == [f.name for f in fields(cls)]
+
+
+def test_a_subclass_keeps_its_own_hooks(added):
+    calls = []
+
+    class Registered:
+        def __init_subclass__(cls, tag=None, **kwargs):
+            calls.append(tag)
+
+        def __new__(cls, *args, **kwargs):
+            calls.append(kwargs)
+            return super().__new__(cls)
+
+    @dataclass
+    class Own(Base, Registered, tag="own"):
+        def __new__(cls, *args, **kwargs):
+            calls.append(args)
+            return super().__new__(cls, *args, **kwargs)
+
+    @dataclass
+    class Below(Own):
+        pass
+
+    assert Below(1, colour="blue").colour == "blue"
+    assert calls == ["own", None, (1,), {"colour": "blue"}]
+
+
+def test_a_subclass_with_slots(added):
+    slotted = dataclass(slots=True)(type("Slotted", (Base,), {}))
+    assert replace(slotted(1, colour="blue"), extent=7).length == 7
 
 
 def test_a_subclass_keeps_its_own_meaning_of_a_name(added):
@@ -163,6 +203,7 @@ def test_undoing_stacked_actions_leaves_nothing_behind():
     first.undo()
     with pytest.raises(TypeError, match="colour"):
         late(1, colour="blue")
+    assert late(1, depth=3).depth == 3
     assert [dict(vars(owner)) for owner in (Base, Early, dataclasses)] == before
 
 

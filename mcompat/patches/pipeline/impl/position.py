@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -13,9 +12,6 @@ from mcompat.errors import UsageError
 
 # The `vp_stage` of the call in progress, for the layers that an old release builds without passing it on.
 enclosing_stage: ContextVar[int | None] = ContextVar("enclosing_stage", default=None)
-
-# Modules built for another stage than the global one. Only code written for `vp_stage` does that.
-explicit_chunks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def parallel_state() -> Any:
