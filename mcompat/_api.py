@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 from collections.abc import Iterable
 
 from mcompat import _settings, _trigger
@@ -52,6 +53,8 @@ def status() -> list[PatchStatus]:
     """Each patch's state and the reason for it. Imports neither torch nor Megatron."""
     if _trigger.armed():
         start()
+        if any(each.state == "applied" for each in ENGINE.status()) and "megatron.core" in sys.modules:
+            ENGINE.report_lost_hook("Megatron")
     return ENGINE.status()
 
 

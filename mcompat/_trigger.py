@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PACKAGES = ("megatron", "mbridge")
+_waiting: "_Trigger | None" = None
 
 
 def _start(device_only: bool) -> "Any":
@@ -23,27 +24,42 @@ class _Trigger:
         self.packages = (*_PACKAGES, "torch") if os.environ.get("MCOMPAT_DEVICE") else _PACKAGES
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if name.partition(".")[0] not in self.packages:
+        if self is not _waiting or name.partition(".")[0] not in self.packages:
             return None
         engine = _start(self.device_only)
         # This import has already walked past the head of sys.meta_path, where the engine's finder now sits.
         return engine.finder.find_spec(name, path, target)
 
 
+def _on_new_folder(path: str) -> "Any":
+    """A path hook, which puts the trigger back if another tool has restored sys.meta_path or gone ahead of it."""
+    if _waiting is not None and sys.meta_path[0] is not _waiting:
+        if set(path.split(os.sep)).intersection(_waiting.packages):
+            return _start(_waiting.device_only).finder.in_folder(path)
+        wait_for_import(_waiting.device_only)
+    raise ImportError("not for mcompat")
+
+
 def disarm() -> None:
-    # A new list, because an import in progress may be iterating over the old one.
+    global _waiting
+    _waiting = None
+    # New lists, because an import in progress may be iterating over the old ones.
     sys.meta_path = [finder for finder in sys.meta_path if not isinstance(finder, _Trigger)]
+    sys.path_hooks = [hook for hook in sys.path_hooks if hook is not _on_new_folder]
 
 
 def armed() -> bool:
     """Whether the default patches are waiting for an import."""
-    return any(isinstance(finder, _Trigger) and not finder.device_only for finder in sys.meta_path)
+    return _waiting is not None and not _waiting.device_only
 
 
 def wait_for_import(device_only: bool = False) -> None:
-    if not armed():
-        disarm()
-        sys.meta_path.insert(0, _Trigger(device_only))  # type: ignore[arg-type]
+    global _waiting
+    trigger: Any = _Trigger(device_only and not armed())
+    disarm()
+    _waiting = trigger
+    sys.meta_path.insert(0, trigger)
+    sys.path_hooks.insert(0, _on_new_folder)
 
 
 def arm() -> None:

@@ -13,6 +13,7 @@ from types import ModuleType
 from mcompat.engine.hook import Finder
 from mcompat.engine.journal import redirect_copies
 from mcompat.engine.ledger import Ledger, Step
+from mcompat.engine.modules import restore_suppliers
 from mcompat.engine.patch import Action, Patch
 from mcompat.engine.plan import Decision, Lookup, decide
 from mcompat.engine.selection import Selection
@@ -46,7 +47,7 @@ class Engine:
             for action in patch.actions:
                 self._actions[action.module].append((patch, action))
         self._packages = {import_name(package): package for patch in patches for package in patch.when}
-        self.finder = Finder({*self._actions, *self._packages}, self._importing)
+        self.finder = Finder({*self._actions, *self._packages}, self._importing, self._recover, self._settle)
 
     def apply(self, selection: Selection) -> None:
         self.selection = selection
@@ -54,6 +55,7 @@ class Engine:
         self._failures.clear()
         self._unconfirmed.clear()
         self.finder.install()
+        restore_suppliers()
         stuck = self.ledger.undo(lambda step: selection.why_off(step.patch) is not None)
         for step in self.ledger.current():
             if not (step.applied or step.action.around) or step.displaced():
@@ -71,6 +73,8 @@ class Engine:
 
     def status(self) -> list[PatchStatus]:
         self._forget_decisions()
+        if self.finder.installed:
+            self._recover()
         steps: dict[str, list[Step]] = defaultdict(list)
         for step in self.ledger.current():
             steps[step.patch.id].append(step)
@@ -129,8 +133,28 @@ class Engine:
         for patch, action in actions:
             if not action.around:
                 self._try(patch, action, module, late=False)
-        if any(map(_finished, tuple(self._half_built))):
+        self._settle()
+
+    def _settle(self) -> bool:
+        """Patch the modules whose import was under way when the hook came."""
+        if finished := any(map(_finished, tuple(self._half_built))):
             self._catch_up()
+        return finished
+
+    def _recover(self) -> None:
+        """Put the hook back at the head, and patch what was imported past it."""
+        self.finder.install()
+        restore_suppliers()
+        expected = self._half_built
+        missed = {step.action.module for step in self._catch_up()} - expected
+        if missed:
+            self.report_lost_hook(min(missed))
+
+    def report_lost_hook(self, module: str) -> None:
+        self._warn_once(
+            f"another tool removed mcompat's import hook or went ahead of it, so {module} was imported unpatched."
+            " It is patched now, but objects that were built meanwhile are not."
+        )
 
     def _prepare_for_execution(self, module: ModuleType) -> None:
         """Before a reload or a retried import, let every action on the module run again."""
@@ -145,7 +169,7 @@ class Engine:
             if self.selection.must_succeed(patch.id):
                 self._failures.pop(patch.id, None)
 
-    def _catch_up(self, importing: str | None = None) -> None:
+    def _catch_up(self, importing: str | None = None) -> list[Step]:
         """Patch the modules that were imported before we could hook them."""
         steps: list[Step] = []
         self._half_built = {name for name in self._actions if name in sys.modules and not _finished(name)}
@@ -163,6 +187,7 @@ class Engine:
         for name, package in self._packages.items():
             if name in sys.modules:
                 self._warn_if_untested(package)
+        return steps
 
     def _try(self, patch: Patch, action: Action, module: ModuleType, late: bool) -> Step | None:
         """Returns the step if the action was applied by this call."""

@@ -18,6 +18,8 @@ from mcompat.engine.journal import Journal
 from mcompat.engine.patch import Action, Probe
 from mcompat.versions.locate import find_spec
 
+_supplying: list[_Supplier] = []
+
 
 class _Supplier:
     """Finder and loader of one module. It sits last on sys.meta_path, so a real module always wins."""
@@ -31,7 +33,13 @@ class _Supplier:
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
+    def join(self) -> None:
+        # A moved package goes first, or its submodules would be found on the real path and run a second time.
+        position = 0 if isinstance(self, _Moved) else len(sys.meta_path)
+        sys.meta_path = [*sys.meta_path[:position], self, *sys.meta_path[position:]]
+
     def withdraw(self) -> None:
+        _supplying.remove(self)
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         parent, _, child = self.name.rpartition(".")
         if sys.modules.pop(self.name, None) is not None and parent in sys.modules:
@@ -78,6 +86,13 @@ class _Moved(_Supplier):
         super().withdraw()
 
 
+def restore_suppliers() -> None:
+    """After another tool has restored sys.meta_path."""
+    for supplier in _supplying:
+        if supplier not in sys.meta_path:
+            supplier.join()
+
+
 def _supply(
     verb: str,
     name: str,
@@ -89,9 +104,8 @@ def _supply(
 ) -> Action:
     def install(parent: ModuleType, journal: Journal) -> None:
         supplier = make()
-        # A moved package goes first, or its submodules would be found on the real path and run a second time.
-        position = 0 if isinstance(supplier, _Moved) else len(sys.meta_path)
-        sys.meta_path = [*sys.meta_path[:position], supplier, *sys.meta_path[position:]]
+        _supplying.append(supplier)
+        supplier.join()
         journal.on_undo(supplier.withdraw)
 
     def probe(parent: ModuleType) -> bool:

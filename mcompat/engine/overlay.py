@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Overlay:
-    def __init__(self, module: ModuleType, **changed: Any) -> None:
+    def __init__(self, module: object, **changed: Any) -> None:
         vars(self).update(changed, _module=module)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,7 +1,7 @@
 """Reach a class's future subclasses after their decorators have run.
 
 `__init_subclass__` comes before `@dataclass`, which then gives the subclass an `__init__` that calls no base. The one
-hook after that is `__new__`. CPython cannot take a `__new__` off a class again, so it stays, and only passes the call on.
+hook after that is `__new__`. CPython cannot take a `__new__` off a class again, so it stays and passes calls on.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mcompat.errors import UsageError
-from mcompat.versions.locate import installed
+from mcompat.versions.locate import installed, read_source
 
 _Test = Callable[[ast.AST], bool]
 
@@ -93,15 +93,22 @@ def has(feature: str) -> bool:
     return core is not None and _has(core.path, feature)
 
 
+def _is_compiled(path: str) -> bool:
+    try:
+        read_source(path + "c")
+    except OSError:
+        return False
+    return True
+
+
 @functools.cache
 def _has(root: str, feature: str) -> bool:
     file, definition, test = _FEATURES[feature]
     path = os.path.join(root, file)
     try:
-        with open(path, "rb") as source:
-            found: list[ast.AST] = [ast.parse(source.read())]
+        found: list[ast.AST] = [ast.parse(read_source(path))]
     except (OSError, SyntaxError, ValueError) as error:
-        if isinstance(error, FileNotFoundError) and not os.path.exists(path + "c"):
+        if isinstance(error, FileNotFoundError) and not _is_compiled(path):
             return False
         raise UsageError(f"cannot tell whether megatron-core has {feature!r}: {path} is unreadable ({error})") from None
     for name in filter(None, definition.split(".")):

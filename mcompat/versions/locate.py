@@ -32,7 +32,7 @@ def installed(package: str = CORE) -> Installed | None:
     """The copy of `package` that is or would be imported, or None if there is none."""
     spec = find_spec(import_name(package))
     # A folder without `__init__.py`, such as one left by an uninstall, is not the package.
-    if spec is None or not spec.origin or not os.path.isfile(spec.origin):
+    if spec is None or not spec.origin or not spec.has_location:
         return None
     path = os.path.dirname(spec.origin) if spec.submodule_search_locations is not None else spec.origin
     return Installed(package, _version(package, path), path)
@@ -70,11 +70,24 @@ def _search_path(package: str) -> Sequence[str]:
     return folders
 
 
+def read_source(path: str) -> bytes:
+    """A file of a package, which may lie in a zip archive on the path."""
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except NotADirectoryError:
+        import zipimport
+
+        try:
+            return zipimport.zipimporter(os.path.dirname(path)).get_data(path)
+        except (OSError, ImportError):
+            raise FileNotFoundError(path) from None
+
+
 def _extends_path(init: str) -> bool:
     """Whether an `__init__.py` makes its package a namespace in the old way."""
     try:
-        with open(init, "rb") as file:
-            return b"extend_path" in file.read()
+        return b"extend_path" in read_source(init)
     except OSError:
         return False
 
@@ -89,8 +102,7 @@ def _version(package: str, path: str) -> str | None:
 def source_version(path: str) -> str | None:
     """The version that a Megatron package states in its `package_info.py`."""
     try:
-        with open(os.path.join(path, "package_info.py"), "rb") as file:
-            statements = ast.parse(file.read()).body
+        statements = ast.parse(read_source(os.path.join(path, "package_info.py"))).body
     except (OSError, SyntaxError, ValueError):
         return None
     values = {

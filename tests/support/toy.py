@@ -5,6 +5,7 @@ import importlib
 import sys
 import textwrap
 
+from mcompat import PatchError
 from mcompat.engine import Patch, has_parameter, wrap
 from mcompat.engine.engine import Engine
 from mcompat.engine.selection import Selection
@@ -83,12 +84,15 @@ class Toy:
 
 @contextlib.contextmanager
 def installed(root):
-    saved = list(sys.meta_path), list(sys.path), sys.dont_write_bytecode
+    saved = list(sys.meta_path), list(sys.path_hooks), list(sys.path), sys.dont_write_bytecode
     sys.path.insert(0, str(root))
     sys.dont_write_bytecode = True  # a file rewritten within a second would be read from its old bytecode
     try:
-        yield Toy(root)
+        yield (toy := Toy(root))
     finally:
-        sys.meta_path, sys.path[:], sys.dont_write_bytecode = saved
+        if hasattr(toy, "engine"):
+            with contextlib.suppress(PatchError):
+                toy.engine.revert()
+        sys.meta_path, sys.path_hooks, sys.path[:], sys.dont_write_bytecode = saved
         for name in [name for name in sys.modules if name.partition(".")[0] == "toy"]:
             del sys.modules[name]

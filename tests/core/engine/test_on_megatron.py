@@ -5,6 +5,7 @@ import pathlib
 import shutil
 import sys
 import warnings
+import zipfile
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import mcompat
 from mcompat.engine import Patch, wrap
 from mcompat.engine.engine import Engine
 from mcompat.engine.selection import Selection
-from mcompat.versions import installed
+from mcompat.versions import has, installed
 from tests.support import toy
 from tests.support.processes import fresh, stock
 
@@ -54,6 +55,38 @@ def import_in_order(*names):
 def test_auto_alone_patches_a_later_import_and_leaves_the_device_alone():
     states = fresh(import_in_order, "mcompat.auto", "megatron.timers", "megatron.core.optimizer")
     assert (states["optimizer-step-timers"], states["cpu-device"]) == ("applied", "disabled")
+
+
+def import_past_a_restored_hook():
+    saved = list(sys.meta_path)
+    importlib.import_module("mcompat.auto")
+    sys.meta_path[:] = saved
+    import_in_order("megatron.core", "megatron.timers", "megatron.core.models.gpt")
+    return {status.id: (status.state, status.late) for status in mcompat.status()}
+
+
+def import_from_a_zip(root):
+    archive = root / "megatron.zip"
+    core = pathlib.Path(installed().path)
+    with zipfile.ZipFile(archive, "w") as zipped:
+        for path in (core.parent, core, *core.rglob("*")):
+            if path.suffix != ".pyc":
+                zipped.write(path, path.relative_to(core.parent.parent))
+    expected = installed().version, has("router-replay"), has("gated-fc1-stride")
+    sys.path.insert(0, str(archive))
+    assert installed().path.startswith(str(archive))
+    assert (installed().version, has("router-replay"), has("gated-fc1-stride")) == expected
+    return import_in_order("mcompat.auto", "megatron.core.models.gpt")
+
+
+@pytest.mark.core("<0.12")
+def test_megatron_is_patched_after_another_tool_restored_the_import_hooks():
+    assert fresh(import_past_a_restored_hook)["forward-loss-mask"] == ("applied", False)
+
+
+@pytest.mark.core("<0.12")
+def test_megatron_is_patched_in_a_zip_archive(tmp_path):
+    assert fresh(import_from_a_zip, tmp_path)["forward-loss-mask"] == "applied"
 
 
 def import_renumbered_copy(root):

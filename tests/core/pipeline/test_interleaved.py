@@ -114,7 +114,9 @@ def train(build, patcher=None):
     return seen
 
 
-@pytest.mark.parametrize("patcher", ["another_tool", pytest.param("megatron.core.fork", marks=pytest.mark.core("<0.13"))])
+@pytest.mark.parametrize(
+    "patcher", ["another_tool", pytest.param("megatron.core.fork", marks=pytest.mark.core("<0.13"))]
+)
 def test_vp_stage_trains_and_saves_the_right_layers(reference, patcher):
     first, last = patched(train, chunks_by_argument, patcher, ranks=2)
     assert (first["layers"], last["layers"]) == ([[1], [3]], [[2], [4]])

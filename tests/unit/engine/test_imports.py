@@ -106,8 +106,7 @@ def test_a_module_that_turns_the_engine_on_is_not_patched_half_built(toy, monkey
     toy.write("maths", "import starter; starter.start()\ndef double(x): return 2 * x")
     monkeypatch.setitem(sys.modules, "starter", types.SimpleNamespace(start=lambda: toy.apply(strict=True)))
     maths = toy.load()
-    assert toy.states() == ["pending"]
-    toy.engine.apply(toy.engine.selection)
+    assert toy.states() == ["applied"]
     assert maths.double(1) == 102
 
 
@@ -174,3 +173,30 @@ def test_what_exists_is_not_supplied(toy):
     toy.apply(patch(alias_module("toy.user", "toy.maths"), add("toy.maths:double", lambda: None)))
     assert toy.load("user").__name__ == "toy.user"
     assert toy.states() == ["not-needed"]
+
+
+def test_a_removed_hook_comes_back_with_the_next_package(toy):
+    saved = list(sys.meta_path)
+    toy.apply(patch(), patch(alias_module("toy.old", "toy.maths"), id="moved"))
+    sys.meta_path[:] = saved
+    assert toy.load("old").double(1) == toy.load("user").double(1) == 102
+    sys.meta_path[:] = saved
+    del sys.modules["toy.old"]
+    assert toy.states() == ["applied", "applied"]
+    assert toy.load("old") is toy.load()
+
+
+def test_a_finder_that_goes_first_does_not_hide_imports(toy):
+    toy.apply()
+    sys.meta_path.insert(0, importlib.machinery.PathFinder)
+    assert toy.load().double(1) == 102
+
+
+def test_a_module_that_slipped_past_is_patched_with_a_warning(toy):
+    saved = list(sys.meta_path), list(sys.path_hooks)
+    toy.apply()
+    sys.meta_path, sys.path_hooks = saved
+    user = toy.load("user")
+    with pytest.warns(MCompatWarning, match="toy.maths was imported unpatched"):
+        assert toy.states() == ["applied"]
+    assert user.double(1) == 102
