@@ -9,7 +9,7 @@ import math
 import signal
 import sys
 
-from mcompat.doctor import render, terminal
+from mcompat.doctor import brief, render, terminal
 from mcompat.doctor.collect import collect, guarded
 from mcompat.doctor.environment import Environment
 from mcompat.doctor.records import SEVERITIES, Report
@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print JSON")
     formats.add_argument("--markdown", action="store_true", help="print Markdown for a bug report")
+    parser.add_argument("-v", "--verbose", action="store_true", help="also print every path, patch and note")
     parser.add_argument(
         "--deep", action="store_true", help="also import everything, save and resume, in child processes"
     )
@@ -107,5 +108,5 @@ def run(args: argparse.Namespace) -> int:
     elif args.markdown:
         terminal.write(render.markdown(report))
     else:
-        terminal.show(render.text(report))
+        terminal.show(render.text(report) if args.verbose else brief.text(report))
     return 1 if report.count("error") else 0

@@ -1,4 +1,4 @@
-"""A report as text for a terminal, or as Markdown for a bug tracker."""
+"""A whole report as text for a terminal, or as Markdown for a bug tracker."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from mcompat.doctor.terminal import STYLES, Line, hanging, plain, table
 from mcompat.engine.status import PatchStatus, State
 
 _SHORT_COMMIT = 10
+_VERDICTS = {"error": "Not ready", "warning": "Read the warnings before a launch", "ok": "No problem found"}
 
 # In these states the reasons differ only in the targets that they name, which would fill pages.
 _COMMON_REASONS = {
@@ -21,7 +22,7 @@ _COMMON_REASONS = {
 }
 
 
-def _origin(package: Package) -> str:
+def origin(package: Package) -> str:
     commit = f" at {package.commit[:_SHORT_COMMIT]}" if package.commit else ""
     return package.kind + commit + (", modified" if package.modified else "")
 
@@ -30,7 +31,7 @@ def _package_rows(report: Report) -> list[list[str]]:
     rows = [["python", report.python["version"], report.python["platform"], report.python["executable"]]]
     for package in report.packages:
         place = package.path + (f" from {package.url}" if package.url else "")
-        rows.append([package.name, package.version or "unknown", _origin(package), place])
+        rows.append([package.name, package.version or "unknown", origin(package), place])
     return rows
 
 
@@ -38,14 +39,19 @@ def _step_rows(report: Report) -> list[list[str]]:
     return [[step.name, step.outcome, f"{step.seconds:.1f} s", step.detail] for step in report.steps]
 
 
-def _states(patches: Sequence[PatchStatus]) -> str:
-    counts = Counter(status.state for status in patches)
-    return ", ".join(f"{counts[state]} {state}" for state in get_args(State) if counts[state])
+def states(patches: Sequence[PatchStatus]) -> str:
+    number = Counter(status.state for status in patches)
+    return ", ".join(f"{number[state]} {state}" for state in get_args(State) if number[state])
 
 
-def _verdict(report: Report) -> str:
-    counts = ((report.count(severity), severity) for severity in SEVERITIES)
-    return ", ".join(f"{count} {severity}{'' if count == 1 else 's'}" for count, severity in counts)
+def counts(report: Report) -> str:
+    pairs = ((report.count(severity), severity) for severity in SEVERITIES)
+    return ", ".join(f"{count} {severity}{'' if count == 1 else 's'}" for count, severity in pairs)
+
+
+def verdict(report: Report) -> Line:
+    worst = next((severity for severity in ("error", "warning") if report.count(severity)), "ok")
+    return plain(f"{_VERDICTS[worst]}: {counts(report)}", STYLES[worst])
 
 
 def _patch_lines(patches: Sequence[PatchStatus]) -> Iterator[Line]:
@@ -59,7 +65,7 @@ def _patch_lines(patches: Sequence[PatchStatus]) -> Iterator[Line]:
             yield from hanging([(f"  {state:<12}", STYLES.get(state, ""))], f"{', '.join(ids)} ({reason})")
 
 
-def _finding_lines(finding: Finding) -> Iterator[Line]:
+def finding_lines(finding: Finding) -> Iterator[Line]:
     margin = " " * 11
     yield from hanging([(f"  {finding.severity:<9}", STYLES[finding.severity])], f"{finding.summary} [{finding.id}]")
     for line in finding.evidence:
@@ -76,17 +82,16 @@ def text(report: Report) -> Iterator[Line]:
     if report.settings:
         yield from (plain(), plain("Settings", "bold"))
         yield from (plain(f"  {name}={value}") for name, value in report.settings.items())
-    yield from (plain(), plain(f"Patches ({_states(report.patches) or 'unknown'})", "bold"))
+    yield from (plain(), plain(f"Patches ({states(report.patches) or 'unknown'})", "bold"))
     yield from _patch_lines(report.patches)
     if report.steps:
         yield from (plain(), plain("Child processes", "bold"))
         yield from table(_step_rows(report))
     yield from (plain(), plain("Findings", "bold"))
     for finding in reversed(report.findings):  # the gravest come last, where a terminal still shows them
-        yield from _finding_lines(finding)
+        yield from finding_lines(finding)
         yield plain()
-    worst = next((severity for severity in ("error", "warning") if report.count(severity)), "ok")
-    yield plain(_verdict(report), STYLES[worst])
+    yield verdict(report)
 
 
 def _escape(text: str) -> str:
@@ -108,7 +113,7 @@ def _fenced(lines: Sequence[str], language: str) -> list[str]:
 
 
 def markdown(report: Report) -> str:
-    lines = [f"## mcompat {report.mcompat} doctor: {_verdict(report)}", ""]
+    lines = [f"## mcompat {report.mcompat} doctor: {counts(report)}", ""]
     lines += markdown_table(["Package", "Version", "Origin", "Location"], _package_rows(report))
     lines += _fenced([f"{name}={value}" for name, value in report.settings.items()], "text")
     if report.steps:
@@ -117,6 +122,6 @@ def markdown(report: Report) -> str:
         lines += [f"**{finding.severity}** `{finding.id}`: {_prose(finding.summary)}", ""]
         lines += [*_fenced(finding.evidence, "text"), _prose(finding.remedy), ""]
         lines += _fenced([finding.command] if finding.command else [], "sh")
-    lines += [f"<details><summary>Patches: {_states(report.patches)}</summary>", ""]
+    lines += [f"<details><summary>Patches: {states(report.patches)}</summary>", ""]
     lines += markdown_table(["Patch", "State", "Reason"], [[s.id, s.state, s.reason] for s in report.patches])
     return "\n".join([*lines, "</details>"])

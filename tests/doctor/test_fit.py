@@ -24,7 +24,7 @@ def test_the_default_run_imports_neither_torch_nor_megatron(healthy):
     done = healthy.run("-X", "importtime", "-m", "mcompat", "doctor", MCOMPAT_DEVICE="cpu")
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
     assert "packaging" in imported and not imported & {"torch", "megatron", "numpy", "transformers", "rich"}
-    assert done.returncode == 0 and "0 errors, 0 warnings" in done.stdout
+    assert done.returncode == 0 and "0 errors, 0 warnings" in done.stdout and len(done.stdout.splitlines()) <= 30
 
 
 @pytest.mark.parametrize(("change", "words"), [("MINOR = 30", "newer than"), ("MINOR = 9", "older"), ("", "readable")])

@@ -159,6 +159,6 @@ def test_credentials_in_an_install_url_are_not_printed(healthy):
     origin = f'{{"url": "{url}", "vcs_info": {{"vcs": "git", "commit_id": "{"ab" * 20}"}}}}'
     write(next(healthy.packages.glob("megatron_core*")) / "direct_url.json", origin)
     assert healthy.doctor().package(CORE)["commit"] == "ab" * 20
-    for form in ((), ("--json",), ("--markdown",)):
+    for form in (("--verbose",), ("--json",), ("--markdown",)):
         output = healthy.run("-m", "mcompat", "doctor", *form).stdout
         assert "git.example.invalid/team" in output and "s3cr3t" not in output and "deploy" not in output

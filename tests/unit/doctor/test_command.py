@@ -40,7 +40,7 @@ def test_wrong_calls(cli, arguments, words):
     assert (code, output) == (2, "") and words in errors
 
 
-@pytest.mark.parametrize("command", ["doctor", "doctor --markdown", "doctor --json", "patches", "patches --json"])
+@pytest.mark.parametrize("command", ["doctor -v", "doctor --markdown", "doctor --json", "patches", "patches --json"])
 def test_every_patch_is_shown(cli, command):
     assert set(IDS) <= set(re.findall(r"[\w-]+", cli(*command.split())[1]))
 
