@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from mcompat import _settings, _trigger
 from mcompat.engine.engine import Engine
 from mcompat.engine.notices import warn_once
-from mcompat.engine.selection import CPU_DEVICE, Selection, parse_ids
+from mcompat.engine.selection import CPU_DEVICE, TORCH_BACKEND, Selection, parse_ids
 from mcompat.engine.status import PatchStatus
 from mcompat.patches.manifest import PATCHES
+from mcompat.versions.locate import installed
 
 ENGINE = Engine(PATCHES)
 
@@ -56,6 +57,15 @@ def status() -> list[PatchStatus]:
         if any(each.state == "applied" for each in ENGINE.status()) and "megatron.core" in sys.modules:
             ENGINE.report_lost_hook("Megatron")
     return ENGINE.status()
+
+
+def backend_in_use() -> str | None:
+    """What serves TransformerEngine's layer spec in this process: "torch", "transformer-engine", or nothing."""
+    if _trigger.armed():
+        start()
+    if ENGINE.selection.why_off(next(patch for patch in PATCHES if patch.id == TORCH_BACKEND)) is None:
+        return "torch"
+    return "transformer-engine" if installed("transformer-engine") else None
 
 
 def _select(

@@ -52,6 +52,7 @@ def _enabled_ids(text: str) -> str:
 # The engine checks patch ids against its manifest. docs/usage.md has a row for each variable.
 SETTINGS: "dict[str, Parser]" = {
     "MCOMPAT_AUTO": lambda text: text if text == DEVICE_ONLY else _switch(text),
+    "MCOMPAT_BACKEND": _one_of("torch"),
     "MCOMPAT_DEVICE": _one_of("cpu", "cuda"),
     "MCOMPAT_DISABLE": _disabled_ids,
     "MCOMPAT_ENABLE": _enabled_ids,

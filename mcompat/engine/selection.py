@@ -12,6 +12,8 @@ from mcompat.versions.ranges import fit
 from mcompat.versions.table import CORE
 
 CPU_DEVICE = "cpu-device"
+TORCH_BACKEND = "torch-backend"
+_SWITCHES = {CPU_DEVICE: "MCOMPAT_DEVICE=cpu", TORCH_BACKEND: "MCOMPAT_BACKEND=torch"}
 
 
 def parse_ids(given: Iterable[str] | str, patches: Sequence[Patch], source: str, *extra: str) -> frozenset[str]:
@@ -51,9 +53,10 @@ class Selection:
     def with_environment(self, environ: Mapping[str, str], patches: Sequence[Patch]) -> Selection:
         """Checks every variable, so that a wrong one stops the start and not some later call."""
         settings = read_all(environ)
+        backend = {TORCH_BACKEND} if settings["MCOMPAT_BACKEND"] else set()
         return replace(
             self,
-            env_enabled=parse_ids(settings["MCOMPAT_ENABLE"], patches, "MCOMPAT_ENABLE"),
+            env_enabled=parse_ids(settings["MCOMPAT_ENABLE"], patches, "MCOMPAT_ENABLE") | backend,
             env_disabled=parse_ids(settings["MCOMPAT_DISABLE"], patches, "MCOMPAT_DISABLE", ALL),
             env_strict=settings["MCOMPAT_STRICT"],
             env_cpu=settings["MCOMPAT_DEVICE"] == "cpu",
@@ -93,10 +96,12 @@ class Selection:
             return "turned off by apply(skip=...)"
         if self.asked_by_name(patch.id):
             return None
+        if patch.id == TORCH_BACKEND and self.defaults and self.asked_by_name(CPU_DEVICE):
+            return None
         if leads_to_numerics(patch):
             return f"opt-in: set MCOMPAT_NUMERICS={NUMERICS} or MCOMPAT_ENABLE={patch.id}"
         if patch.opt_in:
-            return "opt-in: set " + ("MCOMPAT_DEVICE=cpu" if patch.id == CPU_DEVICE else f"MCOMPAT_ENABLE={patch.id}")
+            return "opt-in: set " + _SWITCHES.get(patch.id, f"MCOMPAT_ENABLE={patch.id}")
         if not self.defaults:
             return "not named in apply(only=...)" if self.named else "not turned on: import mcompat.auto"
         return None

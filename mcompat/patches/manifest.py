@@ -12,6 +12,7 @@ from mcompat.engine import Patch
 # Each subject lists its files, in order, as FILES in its __init__.py.
 _SUBJECTS = (
     "device",
+    "backend",
     "utils",
     "config",
     "te",

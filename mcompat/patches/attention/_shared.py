@@ -23,7 +23,10 @@ def is_megatrons(function: Any) -> bool:
 
 def packs_locally(layer: Any) -> bool:
     """Whether this layer's packed batches go to mcompat's kernels, and not to TransformerEngine's or a framework's."""
-    forward = getattr(getattr(layer, "core_attention", None), "forward", None)
+    core = getattr(layer, "core_attention", None)
+    if hasattr(core, "mcompat_packs"):  # the torch backend's
+        return True
+    forward = getattr(core, "forward", None)
     while forward is not None and not hasattr(forward, "mcompat_packs"):
         forward = getattr(forward, "__wrapped__", None)
     # Stacks for other devices wrap the local attention in kernels that have conventions of their own.

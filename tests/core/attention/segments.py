@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 
 from mcompat.patches.attention.impl import kernels
+from mcompat.patches.attention.impl.scores import Rule
 from mcompat.patches.attention.impl.layout import Layout, Slot
 
 
@@ -42,7 +43,7 @@ def worst_error(lengths, multiple, ranks, causal, dtype, device, heads=(4, 2), w
         layout = Layout(slots, types.SimpleNamespace(rank=lambda rank=rank: rank, size=lambda: ranks), device)
         segments = layout.segments(causal)
         rows = slice(None) if ranks == 1 else layout.gathered_rows.argsort()[segments.key_rows]
-        mine = kernels.attend(query[layout.rows], key[rows], value[rows], segments, causal, 0.2, 0.0)
+        mine = kernels.attend(query[layout.rows], key[rows], value[rows], segments, Rule(causal, 0.2, 0.0))
         output[layout.rows] = mine if layout.padding is None else mine.masked_fill(layout.padding, 0)
     actual = (output, *torch.autograd.grad(output, inputs, gradient))
     wanted = (expected, *torch.autograd.grad(expected, exact, gradient.double()))

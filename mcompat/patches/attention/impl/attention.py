@@ -12,6 +12,7 @@ from mcompat.engine import refuse
 from mcompat.errors import UsageError
 from mcompat.patches.attention.impl import boundaries, context_parallel, kernels, masks
 from mcompat.patches.attention.impl.layout import Layout, Slot
+from mcompat.patches.attention.impl.scores import Rule
 
 _IS_CAUSAL = {"causal": True, "padding_causal": True, "causal_bottom_right": True, "padding": False, "no_mask": False}
 
@@ -49,14 +50,22 @@ def _generator(module: Any, dropout: float) -> Any:
     return get_cuda_rng_tracker().fork()
 
 
-def _attend(module: Any, query: Any, key: Any, value: Any, layout: Layout, causal: bool) -> Any:
-    segments = layout.segments(causal)
+def attend_layout(query: Any, key: Any, value: Any, layout: Layout, rule: Rule) -> Any:
+    """On [tokens, heads, channels]."""
+    _refuse_capture(query)
+    segments = layout.segments(rule.causal)
     if layout.group is not None:
+        if rule.window and not rule.causal:
+            refuse("a window without a causal mask under context parallelism")
         key, value = context_parallel.gather(key, value, layout.group, segments.key_rows)
+    output = kernels.attend(query, key, value, segments, rule)
+    return output if layout.padding is None else output.masked_fill(layout.padding, 0)
+
+
+def _attend(module: Any, query: Any, key: Any, value: Any, layout: Layout, causal: bool) -> Any:
     scale, dropout = _scale_and_dropout(module)
     with _generator(module, dropout):
-        output = kernels.attend(query, key, value, segments, causal, scale, dropout)
-    return output if layout.padding is None else output.masked_fill(layout.padding, 0)
+        return attend_layout(query, key, value, layout, Rule(causal, scale, dropout))
 
 
 def packed(module: Any, query: Any, key: Any, value: Any, mask: Any, mask_type: Any, bias: Any, params: Any) -> Any:
@@ -85,6 +94,14 @@ def _one_sequence(length: int, group: Any, device: Any, inference_mode: bool) ->
     return Layout([Slot(0, length, length)], group, device)
 
 
+def whole_sequence(module: Any, length: int, device: Any) -> Layout:
+    """The layout of an unpacked batch, of whose sequences this rank holds `length` tokens."""
+    group = context_parallel.group_of(module)
+    ranks = 1 if group is None else group.size()
+    context_parallel.check_divisible(length * ranks, ranks, "the sequence")
+    return _one_sequence(length * ranks, group, device, torch.is_inference_mode_enabled())
+
+
 def unpacked(module: Any, query: Any, key: Any, value: Any, mask: Any, bias: Any) -> Any:
     """Takes [sequence, batch, heads, channels] and returns [sequence, batch, heads * channels]."""
     if feature := missing_feature(module, bias):
@@ -93,10 +110,7 @@ def unpacked(module: Any, query: Any, key: Any, value: Any, mask: Any, bias: Any
     length, rows = query.shape[:2]
     if key.shape[0] != length:
         refuse("a KV cache or cross-attention under context parallelism", why="queries and keys differ in length")
-    group = context_parallel.group_of(module)
-    ranks = 1 if group is None else group.size()
-    context_parallel.check_divisible(length * ranks, ranks, "the sequence")
-    layout = _one_sequence(length * ranks, group, query.device, torch.is_inference_mode_enabled())
+    layout = whole_sequence(module, length, query.device)
     if mask is not None and (mask.dtype != torch.bool or mask.dim() < 2):
         raise UsageError(f"attention_mask must be boolean over queries and keys, not {mask.dtype} {tuple(mask.shape)}")
     if mask is not None and not masks.is_plain_causal(mask, layout, module.layer_number):

@@ -12,6 +12,7 @@ import torch
 from mcompat.patches.attention.impl import boundaries, rope
 from mcompat.patches.attention.impl.layout import Layout
 from mcompat.patches.attention.impl.memo import Memo
+from mcompat.patches.backend.impl.norms import RMSNorm
 
 # Each of these adds a step between the projection and the core attention, or changes the rope.
 _OTHER_STEPS = (
@@ -29,7 +30,7 @@ _tables: Memo[tuple[Any, Any, Any]] = Memo()
 
 
 @functools.cache
-def _has_triton(device: Any) -> bool:
+def has_triton(device: Any) -> bool:
     if importlib.util.find_spec("triton") is None:
         return False
     if os.environ.get("TRITON_INTERPRET") == "1":  # Triton's own switch for running kernels on CPU
@@ -42,13 +43,14 @@ def _norm_kind(norm: Any, channels: int) -> str | None:
         return "none"
     # Megatron's DDP waits for a parameter's all-gather in a hook, which only a call of the module runs.
     hooked = norm._forward_pre_hooks or norm._forward_hooks or norm._backward_pre_hooks or norm._backward_hooks
-    if type(norm) is not torch.nn.RMSNorm or hooked or "forward" in norm.__dict__:
+    plain = type(norm) is torch.nn.RMSNorm or (type(norm) is RMSNorm and not norm.zero_centered_gamma)
+    if not plain or hooked or "forward" in norm.__dict__:
         return None
     return "rms" if type(norm.weight) is torch.nn.Parameter and norm.weight.shape == (channels,) else None
 
 
 def fits(layer: Any, hidden_states: Any, table: Any) -> bool:
-    if not _has_triton(hidden_states.device) or not isinstance(table, torch.Tensor) or table.requires_grad:
+    if not has_triton(hidden_states.device) or not isinstance(table, torch.Tensor) or table.requires_grad:
         return False
     config, channels = layer.config, layer.hidden_size_per_attention_head
     skips_rope = getattr(config, "no_rope_freq", None)
@@ -85,6 +87,6 @@ class FusedRope:
         groups = layer.num_query_groups_per_partition
         queries = layer.num_attention_heads_per_partition // groups
         norms = (None, None, 0.0)
-        if type(layer.q_layernorm) is torch.nn.RMSNorm:
+        if isinstance(layer.q_layernorm, (torch.nn.RMSNorm, RMSNorm)):
             norms = (layer.q_layernorm.weight, layer.k_layernorm.weight, layer.q_layernorm.eps)
         return SplitNormRotate.apply(mixed, *norms, cos, sin, groups, queries)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from mcompat.patches.attention.impl import scores
 from mcompat.patches.attention.impl.layout import Segments
+from mcompat.patches.attention.impl.scores import Rule, repeat_heads
 
 _GRID_LIMIT = 65535  # the fused kernel puts segments and heads on axes of its CUDA grid
 
@@ -25,16 +27,18 @@ def _widest_fused_head(device: Any) -> int:
     return 0 if major < 8 else 256 if major in (9, 10) else 192
 
 
-def attend(query: Any, key: Any, value: Any, segments: Segments, causal: bool, scale: float, dropout: float) -> Any:
+def attend(query: Any, key: Any, value: Any, segments: Segments, rule: Rule) -> Any:
     channels = value.shape[-1]
     width = max(query.shape[-1], channels)
     width += -width % 8 if query.is_cuda else 0
     if width != channels or width != query.shape[-1]:
         # Kernels of linear memory want one width. Zero channels change no score and give zero outputs.
         padded = [pad(tensor, (0, width - tensor.shape[-1])) for tensor in (query, key, value)]
-        return attend(padded[0], padded[1], padded[2], segments, causal, scale, dropout)[..., :channels]
+        return attend(padded[0], padded[1], padded[2], segments, rule)[..., :channels]
     if (
         width <= _widest_fused_head(query.device)
+        and rule.sinks is None
+        and rule.softcap is None
         and query.dtype in (torch.bfloat16, torch.float16)
         and query.dtype == key.dtype == value.dtype
         and max(len(segments.query_lengths), query.shape[1]) <= _GRID_LIMIT
@@ -43,20 +47,21 @@ def attend(query: Any, key: Any, value: Any, segments: Segments, causal: bool, s
         # arguments with each torch release. A longest query of 1 would select a kernel meant for decoding.
         longest = max(segments.longest_query, 2), max(segments.longest_key, 2)
         bounds = segments.query_bounds, segments.key_bounds
+        window = dict(zip(("window_size_left", "window_size_right"), rule.window or (), strict=False))
         return torch.ops.aten._flash_attention_forward.default(
-            query, key, value, *bounds, *longest, dropout, causal, False, scale=scale
+            query, key, value, *bounds, *longest, rule.dropout, rule.causal, False, scale=rule.scale, **window
         )[0]
-    return _one_by_one(query, key, value, segments, causal, scale, dropout)
+    is_plain = rule.window is None and rule.sinks is None and rule.softcap is None
+    return (_one_by_one if is_plain else _by_scores)(query, key, value, segments, rule)
 
 
-def repeat_heads(tensor: Any, heads: int) -> Any:
-    """SDPA's own `enable_gqa` falls back to a kernel of quadratic memory on several devices."""
-    return tensor if tensor.shape[-2] == heads else tensor.repeat_interleave(heads // tensor.shape[-2], -2)
+def _by_scores(query: Any, key: Any, value: Any, segments: Segments, rule: Rule) -> Any:
+    keys, values = (tensor[:, None].split(segments.key_lengths) for tensor in (key, value))
+    parts = zip(query[:, None].split(segments.query_lengths), keys, values, strict=True)
+    return torch.cat([scores.attend(q, k, v, rule, len(k) - len(q)) for q, k, v in parts]).squeeze(1)
 
 
-def _one_by_one(
-    query: Any, key: Any, value: Any, segments: Segments, causal: bool, scale: float, dropout: float
-) -> Any:
+def _one_by_one(query: Any, key: Any, value: Any, segments: Segments, rule: Rule) -> Any:
     def split(tensor: Any, lengths: list[int]) -> Any:
         return repeat_heads(tensor, query.shape[1]).transpose(0, 1)[None].split(lengths, 2)
 
@@ -64,9 +69,9 @@ def _one_by_one(
     keys, values = split(key, segments.key_lengths), split(value, segments.key_lengths)
     for q, k, v in zip(split(query, segments.query_lengths), keys, values, strict=True):
         # SDPA aligns a causal mask with the first key. Blank queries in front cost less memory than a mask would.
-        blanks = k.shape[2] - q.shape[2] if causal else 0
+        blanks = k.shape[2] - q.shape[2] if rule.causal else 0
         q = pad(q, (0, 0, blanks, 0)) if blanks else q
-        output = scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal, scale=scale)
+        output = scaled_dot_product_attention(q, k, v, dropout_p=rule.dropout, is_causal=rule.causal, scale=rule.scale)
         outputs.append(output[0, :, blanks:].transpose(0, 1))
     return torch.cat(outputs)
 

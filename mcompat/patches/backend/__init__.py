@@ -1,0 +1,3 @@
+"""TransformerEngine's layer spec in plain torch."""
+
+FILES = ("torch_layers", "missing")

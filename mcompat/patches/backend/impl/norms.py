@@ -1,0 +1,68 @@
+"""Layer and RMS norms. A zero-centred gamma is stored as its distance from one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn.functional import layer_norm, rms_norm
+
+from mcompat.patches.backend.impl.base import Stateless, materialize, parameter
+
+
+def normalize(hidden: Any, weight: Any, bias: Any, eps: float, zero_centered: bool) -> Any:
+    """An RMS norm if there is no bias."""
+    if zero_centered or hidden.dtype != weight.dtype:
+        # In 16 bits, adding one would round most of gamma away.
+        wide = torch.promote_types(hidden.dtype, torch.float32)
+        gamma, beta = weight.to(wide) + zero_centered, None if bias is None else bias.to(wide)
+        return normalize(hidden.to(wide), gamma, beta, eps, False).to(hidden.dtype)
+    if bias is None:
+        return rms_norm(hidden, weight.shape, weight, eps)
+    return layer_norm(hidden, weight.shape, weight, bias, eps)
+
+
+def reset_norm(weight: Any, bias: Any, zero_centered: bool) -> None:
+    torch.nn.init.constant_(weight, 0 if zero_centered else 1)
+    if bias is not None:
+        torch.nn.init.zeros_(bias)
+
+
+class _Norm(Stateless):
+    _has_bias: bool
+
+    def __init__(
+        self,
+        normalized_shape: Any = None,
+        eps: float = 1e-5,
+        sequence_parallel: bool | None = None,
+        params_dtype: Any = None,
+        zero_centered_gamma: bool = False,
+        hidden_size: int | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        size = hidden_size if normalized_shape is None else normalized_shape
+        shape = (size,) if isinstance(size, int) else size
+        self.eps, self.zero_centered_gamma, self.sequence_parallel = eps, zero_centered_gamma, sequence_parallel
+        for name in ("weight", "bias") if self._has_bias else ("weight",):
+            setattr(self, name, parameter(*shape, device=device, dtype=params_dtype or dtype))
+            getattr(self, name).sequence_parallel = bool(sequence_parallel)
+        if not self.weight.is_meta:
+            self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        materialize(self)
+        reset_norm(self.weight, self.bias if self._has_bias else None, self.zero_centered_gamma)
+
+    def forward(self, hidden: Any) -> Any:
+        return normalize(hidden, self.weight, self.bias if self._has_bias else None, self.eps, self.zero_centered_gamma)
+
+
+class LayerNorm(_Norm):
+    _has_bias = True
+
+
+class RMSNorm(_Norm):
+    _has_bias = False

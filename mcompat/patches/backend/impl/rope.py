@@ -1,0 +1,51 @@
+"""What `apply_rope_fusion` calls: Megatron's own rotation, in fp32 and rounded once."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+
+def _positions(tokens: int, bounds: Any, ranks: int, rank: int) -> Any:
+    """Each token's place in its sequence, of which a rank holds one chunk from each end."""
+    token, local = torch.arange(tokens, device=bounds.device), bounds.long() // ranks
+    sequence = torch.bucketize(token, local[1:-1], right=True)
+    offset, size = token - local[sequence], local.diff()[sequence]
+    if ranks == 1:
+        return offset
+    return offset + size // 2 * torch.where(offset < size // 2, rank, 2 * ranks - 2 - rank)
+
+
+def apply_rotary_pos_emb(
+    t: Any,
+    freqs: Any,
+    tensor_format: str = "sbhd",
+    *,
+    interleaved: bool = False,
+    fused: bool = False,
+    cu_seqlens: Any = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+) -> Any:
+    from megatron.core.models.common.embeddings.rope_utils import _rotate_half
+
+    if tensor_format == "thd":
+        angles = freqs[_positions(len(t), cu_seqlens, cp_size, cp_rank), 0]
+    else:
+        length = t.shape[tensor_format.index("s")]
+        bounds = torch.tensor([0, length * cp_size], device=t.device) if cp_size > 1 else None
+        angles = freqs[:length] if bounds is None else freqs[_positions(length, bounds, cp_size, cp_rank)]
+        angles = angles.transpose(0, 1) if tensor_format == "bshd" else angles
+    turned, rest = t.split([angles.shape[-1], t.shape[-1] - angles.shape[-1]], -1)
+    angles = angles.to(torch.promote_types(t.dtype, torch.float32))
+    turned = (turned * angles.cos() + _rotate_half(turned, interleaved) * angles.sin()).to(t.dtype)
+    return torch.cat([turned, rest], -1) if rest.shape[-1] else turned
+
+
+def _as_in_0_11(t: Any, freqs: Any, layout: str, cu_seqlens: Any = None, cp_size: int = 1, cp_rank: int = 0) -> Any:
+    return apply_rotary_pos_emb(t, freqs, layout, cu_seqlens=cu_seqlens, cp_size=cp_size, cp_rank=cp_rank)
+
+
+FusedRoPEFunc = SimpleNamespace(apply=_as_in_0_11)

@@ -1,0 +1,42 @@
+"""Asking for TransformerEngine's layer spec with neither it nor the torch backend is an error that names both.
+
+Megatron fails on an undefined name or, from 0.20, returns a spec of mock objects. It can go when Megatron checks.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from mcompat.engine import Action, Function, Patch, package_absent, wrap
+from mcompat.errors import UnsupportedError
+from mcompat.patches._declare import on
+from mcompat.patches.backend._targets import EXTENSION, SPECS
+
+
+def name_remedies(original: Function) -> Function:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if not isinstance(getattr(sys.modules.get(EXTENSION), "TELinear", None), type):
+            raise UnsupportedError(
+                "TransformerEngine's layer spec was asked for, and TransformerEngine is not installed. Install it"
+                " (pip install 'transformer-engine[pytorch]'), or set MCOMPAT_BACKEND=torch for the same layers in"
+                " plain torch."
+            )
+        return original(*args, **kwargs)
+
+    return function
+
+
+def _guard(function: str, range_: str) -> Action:
+    return wrap(f"{SPECS}:{function}", name_remedies, needed=package_absent("transformer-engine"), when=on(range_))
+
+
+PATCH = Patch(
+    id="te-spec-needs-backend",
+    symptom="NameError: name 'TESpecProvider' is not defined",
+    when=on(">=0.11"),
+    actions=[
+        _guard("get_gpt_layer_with_transformer_engine_spec", "<0.17"),
+        _guard("get_gpt_layer_with_transformer_engine_submodules", ">=0.17"),
+    ],
+)

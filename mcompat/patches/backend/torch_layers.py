@@ -1,0 +1,151 @@
+"""TransformerEngine's layer spec, in plain torch. On with `MCOMPAT_BACKEND=torch`, and on the CPU device.
+
+Megatron's own wrappers, `TELinear` and the rest, are built on torch modules in the place of TransformerEngine's, so
+each release keeps its own arguments, parameter names and checkpoint keys. `import transformer_engine` still fails,
+Megatron's `HAVE_TE` stays False, and the local spec builds what it did before. An installed TransformerEngine is hidden.
+
+[The backend's page](backend.md) lists what is covered and what is refused.
+"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
+from typing import Any
+
+from mcompat.engine import Action, Function, Journal, Patch, always, around_import, custom, has_parameter, mentions, wrap
+from mcompat.engine.selection import TORCH_BACKEND
+from mcompat.patches._declare import on
+from mcompat.patches.attention._shared import Argument
+from mcompat.patches.backend._targets import EXTENSION, SPECS, serve_imports
+from mcompat.versions import installed
+
+_MOE = "megatron.core.transformer.moe"
+_BLOCK = "megatron.core.transformer.transformer_block"
+# Modules that import the wrappers only if TransformerEngine imports. In these the names matter to its spec alone.
+_USERS = {
+    f"{EXTENSION}_spec_provider": ">=0.13",
+    SPECS: "",
+    "megatron.core.models.gpt.moe_module_specs": "",
+    "megatron.core.models.gpt.heterogeneous.heterogeneous_layer_specs": ">=0.12",
+    "megatron.core.models.gpt.experimental_attention_variant_module_specs": ">=0.16",
+    "megatron.core.models.bert.bert_layer_specs": "",
+    "megatron.core.models.T5.t5_spec": "",
+    "megatron.core.models.common.embeddings.rope_utils": "",
+    "megatron.core.models.common.language_module.language_module": ">=0.12",
+    "megatron.core.transformer.multi_latent_attention": "",
+    "megatron.core.transformer.multi_token_prediction": ">=0.12",
+    f"{_MOE}.moe_layer": "",
+    f"{_MOE}.moe_utils": "",
+}
+
+
+def hide_installed() -> AbstractContextManager[None]:
+    if installed("transformer-engine") and "transformer_engine" not in sys.modules:
+        sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+    return nullcontext()
+
+
+def has_mocks(extension: ModuleType) -> bool:
+    return type(extension) is ModuleType
+
+
+def build_again(extension: ModuleType, journal: Journal) -> None:
+    from mcompat.patches.backend.impl.serving import run_again
+
+    run_again(extension, journal)
+
+
+def hand_over_names(module: ModuleType, journal: Journal) -> None:
+    from mcompat.patches.backend.impl.serving import supply_names
+
+    supply_names(module, journal)
+
+
+def keep_default_norm(block: ModuleType, journal: Journal) -> None:
+    """0.11 and 0.12 take the wrappers' import as proof of TransformerEngine, and give its norm to the local spec."""
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    # Not undone, since the wrappers' import is not.
+    vars(block).update(HAVE_TE=False, LayerNormImpl=block.FusedLayerNorm if installed("apex") else WrappedTorchNorm)
+
+
+def final_norm_to_match(original: Function) -> Function:
+    def _get_block_submodules(config: Any, spec: Any, *args: Any, **kwargs: Any) -> Any:
+        from mcompat.patches.backend.impl.specs import with_final_norm
+
+        return with_final_norm(original(config, spec, *args, **kwargs), spec)
+
+    return _get_block_submodules
+
+
+def check_options(original: Function) -> Function:
+    configuration = Argument(original, "config")
+
+    def _get_extra_te_kwargs(*args: Any, **kwargs: Any) -> Any:
+        from mcompat.patches.backend.impl.specs import refuse_options
+
+        refuse_options(configuration.get(args, kwargs))
+        return original(*args, **kwargs)
+
+    return _get_extra_te_kwargs
+
+
+def count_as_installed(original: Function) -> Function:
+    def require(requirement: str, *args: Any, **kwargs: Any) -> Any:
+        return None if requirement == "transformer_engine" else original(requirement, *args, **kwargs)
+
+    return require
+
+
+def route_unfused(original: Function) -> Function:
+    fused = Argument(original, "fused")
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return original(*fused.set(args, kwargs, False), **kwargs)
+
+    return function
+
+
+def run_as_mlp(original: Function) -> Function:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return sys.modules["megatron.core.transformer.mlp"].MLP.forward(self, *args, **kwargs)
+
+    return forward
+
+
+def return_residual(original: Function) -> Function:
+    def forward(self: Any, hidden_states: Any) -> Any:
+        from mcompat.patches.backend.impl.norms import RMSNorm
+
+        return RMSNorm.forward(self, hidden_states), hidden_states
+
+    return forward
+
+
+def _router(function: str) -> Action:
+    return wrap(f"{_MOE}.moe_utils:{function}", route_unfused, needed=has_parameter("fused"), when=on(">=0.14"))
+
+
+PATCH = Patch(
+    id=TORCH_BACKEND,
+    symptom="NameError: name 'TESpecProvider' is not defined",
+    when=on(">=0.11"),
+    opt_in=True,
+    actions=[
+        around_import("megatron.core", hide_installed, needed=always),
+        serve_imports(EXTENSION),
+        custom(EXTENSION, build_again, needed=has_mocks),
+        *(custom(module, hand_over_names, needed=always, when=on(range_)) for module, range_ in _USERS.items()),
+        wrap(f"{EXTENSION}:_get_extra_te_kwargs", check_options, needed=has_parameter("config")),
+        custom(_BLOCK, keep_default_norm, needed=lambda block: block.HAVE_TE, when=on("<0.13")),
+        wrap(f"{_BLOCK}:_get_block_submodules", final_norm_to_match, needed=mentions("LayerNormImpl")),
+        wrap("megatron.core.models.backends:require", count_as_installed, needed=always, when=on(">=0.20")),
+        wrap(f"{EXTENSION}:TEFusedMLP.forward", run_as_mlp, needed=always, when=on(">=0.13")),
+        wrap(f"{EXTENSION}:TEFusedResidualRMSNorm.forward", return_residual, needed=always, when=on(">=0.17")),
+        _router("topk_routing_with_score_function"),
+        _router("compute_routing_scores_for_aux_loss"),
+        _router("switch_load_balancing_loss_func"),
+    ],
+)
