@@ -15,7 +15,7 @@ def test_symptom(checkpoint):
     with pytest.raises(
         Exception, match=r"TESpecProvider|name 'TE\w+' is not defined|NoneType|Transformer ?Engine|FusedLayerNorm"
     ):
-        run_without(f"{BRIDGE}-local-layers", logits, checkpoint("qwen3"))
+        run_without(f"{BRIDGE}-local-layers,torch-backend", logits, checkpoint("qwen3"))
 
 
 def sightings():

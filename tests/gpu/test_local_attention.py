@@ -111,8 +111,8 @@ def test_kernels_equal_a_float64_softmax():
 
 def dropout_products():
     from mcompat.patches.attention.impl import kernels
-    from mcompat.patches.attention.impl.scores import Rule
     from mcompat.patches.attention.impl.layout import Layout, Slot
+    from mcompat.patches.attention.impl.scores import Rule
 
     spans = Layout([Slot(0, 300, 300), Slot(300, 1, 1), Slot(301, 99, 99)], None, "cuda").segments(True)
     query, key, value = (torch.randn(400, heads, 64, device="cuda").half().requires_grad_() for heads in (4, 2, 2))

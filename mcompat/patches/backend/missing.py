@@ -8,10 +8,12 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from mcompat.engine import Action, Function, Patch, package_absent, wrap
+from mcompat.engine import Action, Function, Patch, has_parameter, package_absent, wrap
 from mcompat.errors import UnsupportedError
 from mcompat.patches._declare import on
 from mcompat.patches.backend._targets import EXTENSION, SPECS
+
+_WITHOUT_TE = package_absent("transformer-engine")
 
 
 def name_remedies(original: Function) -> Function:
@@ -28,7 +30,9 @@ def name_remedies(original: Function) -> Function:
 
 
 def _guard(function: str, range_: str) -> Action:
-    return wrap(f"{SPECS}:{function}", name_remedies, needed=package_absent("transformer-engine"), when=on(range_))
+    return wrap(
+        f"{SPECS}:{function}", name_remedies, needed=_WITHOUT_TE, confirm=has_parameter("num_experts"), when=on(range_)
+    )
 
 
 PATCH = Patch(

@@ -10,18 +10,20 @@ Megatron's `HAVE_TE` stays False, and the local spec builds what it did before. 
 from __future__ import annotations
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
-from mcompat.engine import Action, Function, Journal, Patch, always, around_import, custom, has_parameter, mentions, wrap
+from mcompat.engine import Action, Function, Journal, Patch, custom, has_parameter, imports, mentions, wrap
 from mcompat.engine.selection import TORCH_BACKEND
 from mcompat.patches._declare import on
 from mcompat.patches.attention._shared import Argument
-from mcompat.patches.backend._targets import EXTENSION, SPECS, serve_imports
+from mcompat.patches.backend._targets import EXTENSION, SPECS
+from mcompat.patches.backend.imports import serve_imports
 from mcompat.versions import installed
 
 _MOE = "megatron.core.transformer.moe"
+_USES_WRAPPERS = imports("megatron.core.extensions")
+_TAKES_STATES = has_parameter("hidden_states")
 _BLOCK = "megatron.core.transformer.transformer_block"
 # Modules that import the wrappers only if TransformerEngine imports. In these the names matter to its spec alone.
 _USERS = {
@@ -41,10 +43,10 @@ _USERS = {
 }
 
 
-def hide_installed() -> AbstractContextManager[None]:
-    if installed("transformer-engine") and "transformer_engine" not in sys.modules:
-        sys.modules["transformer_engine"] = None  # type: ignore[assignment]
-    return nullcontext()
+def hide_installed(torch: ModuleType, journal: Journal) -> None:
+    from mcompat.patches.device.impl import gpu_packages
+
+    gpu_packages.install(journal, ("transformer_engine",))
 
 
 def has_mocks(extension: ModuleType) -> bool:
@@ -134,16 +136,18 @@ PATCH = Patch(
     when=on(">=0.11"),
     opt_in=True,
     actions=[
-        around_import("megatron.core", hide_installed, needed=always),
+        custom("torch", hide_installed, needed=lambda _: installed("transformer-engine") is not None),
         serve_imports(EXTENSION),
         custom(EXTENSION, build_again, needed=has_mocks),
-        *(custom(module, hand_over_names, needed=always, when=on(range_)) for module, range_ in _USERS.items()),
+        *(custom(module, hand_over_names, needed=_USES_WRAPPERS, when=on(range_)) for module, range_ in _USERS.items()),
         wrap(f"{EXTENSION}:_get_extra_te_kwargs", check_options, needed=has_parameter("config")),
         custom(_BLOCK, keep_default_norm, needed=lambda block: block.HAVE_TE, when=on("<0.13")),
         wrap(f"{_BLOCK}:_get_block_submodules", final_norm_to_match, needed=mentions("LayerNormImpl")),
-        wrap("megatron.core.models.backends:require", count_as_installed, needed=always, when=on(">=0.20")),
-        wrap(f"{EXTENSION}:TEFusedMLP.forward", run_as_mlp, needed=always, when=on(">=0.13")),
-        wrap(f"{EXTENSION}:TEFusedResidualRMSNorm.forward", return_residual, needed=always, when=on(">=0.17")),
+        wrap(
+            "megatron.core.models.backends:require", count_as_installed, needed=mentions("HAVE_TE"), when=on(">=0.20")
+        ),
+        wrap(f"{EXTENSION}:TEFusedMLP.forward", run_as_mlp, needed=_TAKES_STATES, when=on(">=0.13")),
+        wrap(f"{EXTENSION}:TEFusedResidualRMSNorm.forward", return_residual, needed=_TAKES_STATES, when=on(">=0.17")),
         _router("topk_routing_with_score_function"),
         _router("compute_routing_scores_for_aux_loss"),
         _router("switch_load_balancing_loss_func"),

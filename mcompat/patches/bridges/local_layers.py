@@ -19,7 +19,7 @@ from functools import partial
 from typing import Any
 
 from mcompat.engine import Function, Patch, all_of, has_parameter, mentions, not_, wrap
-from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, MODELS, megatron_bridge, without_te
+from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, MODELS, megatron_bridge, on_local_layers
 
 _CONVERSION = f"{MODELS}.conversion"
 _LOOKUP = f"{_CONVERSION}.mapping_registry:MegatronMappingRegistry.megatron_to_hf_lookup"
@@ -171,65 +171,65 @@ PATCH = Patch(
         wrap(
             f"{MODELS}.gpt_provider:transformer_engine_layer_spec",
             build_for_provider,
-            needed=without_te,
+            needed=on_local_layers,
             confirm=mentions("get_gpt_layer_with_transformer_engine_spec"),
         ),
         wrap(
             f"{MODELS}.gpt_provider:GPTModelProvider.provide",
             build_blocks,
-            needed=without_te,
+            needed=on_local_layers,
             confirm=mentions("transformer_layer_spec"),
         ),
         wrap(
             f"{MODELS}.model_provider:_create_model",
             name_the_cause,
-            needed=without_te,
+            needed=on_local_layers,
             confirm=has_parameter("model_provider"),
         ),
         wrap(
             f"{MODELS}.gpt.gpt_builder:GPTModelBuilder.build_model",
             build_for_builder,
-            needed=without_te,
+            needed=on_local_layers,
             confirm=mentions("_model_config"),
             when=megatron_bridge(">=0.8"),
         ),
         wrap(
             f"{MODELS}.transformer_config:TransformerConfig.finalize",
             turn_off_fusions,
-            needed=without_te,
+            needed=on_local_layers,
             confirm=mentions("__post_init__"),
         ),
         wrap(
             f"{MODELS}.transformer_config:MLATransformerConfig.finalize",
             turn_off_fusions,
-            needed=without_te,
+            needed=on_local_layers,
             confirm=mentions("__post_init__"),
         ),
         wrap(
             f"{MODELS}.model_provider:_create_model",
             mark_shards,
-            needed=without_te,
+            needed=on_local_layers,
             confirm=has_parameter("model_provider"),
             when={"megatron-core": "<0.18"},
         ),
         wrap(
             f"{_CONVERSION}.param_mapping:get_module_and_param_from_name",
             find_ungrouped,
-            needed=without_te,
+            needed=on_local_layers,
             confirm=has_parameter("param_name"),
         ),
-        wrap(_LOOKUP, fall_back_on_te_names, needed=without_te, confirm=mentions("_compiled_patterns")),
+        wrap(_LOOKUP, fall_back_on_te_names, needed=on_local_layers, confirm=mentions("_compiled_patterns")),
         wrap(
             _LOOKUP,
             prefer_grouped_names,
-            needed=without_te,
+            needed=on_local_layers,
             confirm=mentions("_compiled_patterns"),
             when=_BEFORE_LOCAL_EXPERTS,
         ),
         wrap(
             f"{_CONVERSION}.model_bridge:_megatron_local_name_to_global",
             number_experts_globally,
-            needed=all_of(without_te, not_(mentions(".experts.local_experts."))),
+            needed=all_of(on_local_layers, not_(mentions(".experts.local_experts."))),
             when=_BEFORE_LOCAL_EXPERTS,
         ),
     ],

@@ -12,7 +12,7 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, mentions, wrap
-from mcompat.patches.bridges._targets import BRIDGE, LLM_BRIDGE, MBRIDGE, without_te
+from mcompat.patches.bridges._targets import BRIDGE, LLM_BRIDGE, MBRIDGE, on_local_layers
 
 
 def build_local(original: Function) -> Function:
@@ -54,16 +54,21 @@ PATCH = Patch(
         wrap(
             "mbridge.core.llm_bridge:get_gpt_decoder_block_spec",
             build_local,
-            needed=without_te,
+            needed=on_local_layers,
             confirm=has_parameter("use_transformer_engine"),
         ),
         wrap(
             f"{LLM_BRIDGE}._build_base_config",
             turn_off_fusions,
-            needed=without_te,
+            needed=on_local_layers,
             confirm=mentions("masked_softmax_fusion"),
         ),
-        wrap(f"{BRIDGE}.load_weights", rename, needed=without_te, confirm=mentions("_weight_name_mapping_mcore_to_hf")),
-        wrap(f"{BRIDGE}.export_weights", rename, needed=without_te, confirm=mentions("_weight_to_hf_format")),
+        wrap(
+            f"{BRIDGE}.load_weights",
+            rename,
+            needed=on_local_layers,
+            confirm=mentions("_weight_name_mapping_mcore_to_hf"),
+        ),
+        wrap(f"{BRIDGE}.export_weights", rename, needed=on_local_layers, confirm=mentions("_weight_to_hf_format")),
     ],
 )

@@ -12,7 +12,7 @@ from typing import Any
 
 from mcompat.engine import Function, Patch
 from mcompat.patches.bridges._qwen3_vl import MEGATRON_BRIDGE_VL, wrap_if_present
-from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, without_te
+from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, on_local_layers
 
 
 def build_local(original: Function) -> Function:
@@ -42,10 +42,10 @@ PATCH = Patch(
             (MEGATRON_BRIDGE_VL[0], ""),
             "qwen3_vl_provider:get_gpt_layer_with_transformer_engine_spec",
             build_local,
-            without_te,
+            on_local_layers,
         ),
         wrap_if_present(
-            MEGATRON_BRIDGE_VL, "model:get_vit_layer_with_transformer_engine_spec", refuse_vision_tower, without_te
+            MEGATRON_BRIDGE_VL, "model:get_vit_layer_with_transformer_engine_spec", refuse_vision_tower, on_local_layers
         ),
     ],
 )

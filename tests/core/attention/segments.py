@@ -6,8 +6,8 @@ from itertools import accumulate
 import torch
 
 from mcompat.patches.attention.impl import kernels
-from mcompat.patches.attention.impl.scores import Rule
 from mcompat.patches.attention.impl.layout import Layout, Slot
+from mcompat.patches.attention.impl.scores import Rule
 
 
 def error(actual, expected):

@@ -41,7 +41,9 @@ def attend(query: Any, key: Any, value: Any, rule: Rule, offset: int, hidden: An
         blind = hidden.all(-1, keepdim=True)
         hidden = hidden & ~blind
     if rule.sinks is None and rule.softcap is None and bias is None:
-        output = scaled_dot_product_attention(q, k, v, None if hidden is None else ~hidden, rule.dropout, scale=rule.scale)
+        output = scaled_dot_product_attention(
+            q, k, v, None if hidden is None else ~hidden, rule.dropout, scale=rule.scale
+        )
     else:
         output = dropout(_weights(q, k, rule, hidden, bias), rule.dropout).to(v.dtype) @ v
     return (output if blind is None else output.masked_fill(blind, 0)).permute(2, 0, 1, 3)

@@ -125,7 +125,9 @@ class DotProductAttention(base.TransformerEngineModule):
             query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
         return attend_layout(query, key, value, layout, rule).flatten(1)
 
-    def _unpacked(self, query: Any, key: Any, value: Any, rule: scores.Rule, mask_type: str, mask: Any, bias: Any) -> Any:
+    def _unpacked(
+        self, query: Any, key: Any, value: Any, rule: scores.Rule, mask_type: str, mask: Any, bias: Any
+    ) -> Any:
         """Takes [sequence, batch, heads, channels] and returns [sequence, batch, heads * channels]."""
         length, rows = query.shape[:2]
         if length < len(key) and self.attention_type == "self" and "causal" in self.attn_mask_type:

@@ -11,7 +11,9 @@ from mcompat.errors import UnsupportedError
 
 
 def not_implemented(what: str) -> NoReturn:
-    raise UnsupportedError(f"{what} is not implemented by mcompat's torch backend. It needs TransformerEngine and a GPU.")
+    raise UnsupportedError(
+        f"{what} is not implemented by mcompat's torch backend. It needs TransformerEngine and a GPU."
+    )
 
 
 def refuse_set(options: dict[str, Any]) -> None:

@@ -31,7 +31,9 @@ def _gradient(logits, totals, labels, scales, width: tl.constexpr, block: tl.con
         column = start + tl.arange(0, block)
         cells = logits + row * width + column
         chance = tl.exp(tl.load(cells, column < width, 0.0).to(tl.float32) - total)
-        tl.store(cells, (tl.where(column == label, chance - 1, chance) * scale).to(logits.dtype.element_ty), column < width)
+        tl.store(
+            cells, (tl.where(column == label, chance - 1, chance) * scale).to(logits.dtype.element_ty), column < width
+        )
 
 
 def log_sum_exp(rows: Any) -> Any:

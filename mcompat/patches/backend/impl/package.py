@@ -6,7 +6,16 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
-from mcompat.patches.backend.impl import activations, attention, cross_entropy, grouped, linear, norms, permutation, rope
+from mcompat.patches.backend.impl import (
+    activations,
+    attention,
+    cross_entropy,
+    grouped,
+    linear,
+    norms,
+    permutation,
+    rope,
+)
 from mcompat.patches.backend.impl.base import TransformerEngineModule, not_implemented
 
 
@@ -72,7 +81,9 @@ PACKAGE = _module(
         ),
         cross_entropy=_module(parallel_cross_entropy=cross_entropy.parallel_cross_entropy),
         distributed=_absent_names("CudaRNGStatesTracker", checkpoint=checkpoint),
-        fp8=_module(FP8GlobalStateManager=FP8GlobalStateManager, fp8_autocast=_unquantized, fp8_model_init=_unquantized),
+        fp8=_module(
+            FP8GlobalStateManager=FP8GlobalStateManager, fp8_autocast=_unquantized, fp8_model_init=_unquantized
+        ),
         module=_module(**_LAYERS, base=_module(TransformerEngineBaseModule=TransformerEngineModule)),
         ops=_absent_names(_OPERATIONS, **activations.BY_NAME),
         permutation=permutation,

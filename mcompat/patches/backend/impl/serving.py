@@ -20,6 +20,7 @@ from mcompat.patches._imports import own_imports
 from mcompat.patches.backend._targets import EXTENSION, SPECS
 from mcompat.patches.backend.impl.package import PACKAGE
 
+_SERVED = ("TE", "te_", "fused_apply", "fused_permute", "fused_unpermute", "fused_sort")
 _PROVIDER = f"{EXTENSION}_spec_provider"
 
 
@@ -38,11 +39,11 @@ class _Extension(ModuleType):
     """Its own code finds `HAVE_TE` true. Whoever else asks goes on to import the package, or to change its layers."""
 
     @property
-    def HAVE_TE(self) -> bool:  # noqa: N802
+    def HAVE_TE(self) -> bool:
         return False
 
     @HAVE_TE.setter
-    def HAVE_TE(self, value: bool) -> None:  # noqa: N802
+    def HAVE_TE(self, value: bool) -> None:
         pass
 
 
@@ -94,7 +95,7 @@ def supply_names(module: ModuleType, journal: Journal) -> None:
     """Bind what the module's `import` statements would have bound with TransformerEngine installed."""
     wanted = _code_of(module).co_names
     extension = vars(importlib.import_module(EXTENSION))
-    names = {name: extension.get(name) for name in wanted if name.startswith(("TE", "te_", "fused_"))}
+    names = {name: extension.get(name) for name in wanted if name.startswith(_SERVED)}
     if _PROVIDER in wanted:
         names["TESpecProvider"] = importlib.import_module(_PROVIDER).TESpecProvider
     for name, value in names.items():

@@ -12,12 +12,14 @@ from mcompat.versions.locate import find_spec
 _PACKAGES = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda", "flash_attn")
 
 
-def install(journal: Journal) -> None:
+def install(journal: Journal, packages: tuple[str, ...] = _PACKAGES) -> None:
     """Make each one that is installed look absent."""
     modules: dict[str, Any] = sys.modules
-    for name in filter(find_spec, _PACKAGES):
+    for name in filter(find_spec, packages):
         if name in modules:
-            warn_once(f"{name} was imported before mcompat, so Megatron may call its GPU kernels on the CPU device")
+            warn_once(
+                f"{name} was imported before mcompat, so it cannot be hidden and Megatron may call its GPU kernels"
+            )
         else:
             modules[name] = None  # importing it now raises ModuleNotFoundError
             journal.on_undo(functools.partial(modules.pop, name, None))
