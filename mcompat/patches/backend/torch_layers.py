@@ -2,7 +2,8 @@
 
 Megatron's own wrappers, `TELinear` and the rest, are built on torch modules in the place of TransformerEngine's, so
 each release keeps its own arguments, parameter names and checkpoint keys. `import transformer_engine` still fails,
-Megatron's `HAVE_TE` stays False, and the local spec builds what it did before. An installed TransformerEngine is hidden.
+Megatron's `HAVE_TE` stays False, and the local spec builds what it does without the patch. An installed
+TransformerEngine is hidden.
 
 [The backend's page](backend.md) lists what is covered and what is refused.
 """

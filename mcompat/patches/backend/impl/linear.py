@@ -53,7 +53,7 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
         if ctx.mode == "column" and ctx.by_sequence:
             inputs = _gather(inputs, ctx.group)
-        # Written into a tensor of its own, since autograd forbids changing a function's output in place if it is a view.
+        # Not a view: autograd would forbid changing it in place.
         output = inputs.new_empty(*inputs.shape[:-1], len(weight))
         operands = inputs.reshape(-1, weight.shape[1]), weight.t()
         if bias is None:
