@@ -1,0 +1,37 @@
+"""Real vLLM and SGLang, from their makers' wheels, on a CPU."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from matrix import environments
+from mcompat.versions.table import Stack
+
+# The torch that both engines pin.
+_STACK = Stack("engines", python="3.12", torch="2.11.0", numpy="2.3")
+_ENGINES = ["vllm==0.21.0", "sglang==0.5.12.post1"]
+# These declare torch, so they go in without their dependencies.
+_OVER_TORCH = [
+    *("torchvision==0.26.0", "compressed-tensors==0.15.0.1", "xgrammar==0.2.0", "accelerate==1.12.0"),
+    *("peft==0.18.1", "tensordict==0.10.0", "torchdata==0.11.0", "mbridge==0.15.1"),
+]
+# What the engines, the bridges and verl import on a CPU. The engines' pins of each other's dependencies conflict.
+_LIGHT = [
+    *("transformers==5.8.1", f"numpy=={_STACK.numpy}.*", "ray==2.61.0", "aiohttp", "anthropic", "apache-tvm-ffi==0.1.9"),
+    *("blake3", "cachetools", "cbor2", "cloudpickle", "codetiming", "datasets", "depyf==0.20.0", "dill", "diskcache"),
+    *("fastapi", "gguf", "hydra-core", "ijson", "importlib-metadata", "IPython", "lark==1.2.2", "llguidance<1.4"),
+    *("lm-format-enforcer==0.11.3", "loguru", "mcp", "mistral-common", "model-hosting-container-standards", "msgspec"),
+    *("numba==0.65.0", "openai", "openai-harmony", "orjson", "outlines-core==0.2.14", "partial-json-parser", "pillow"),
+    *("prometheus-client", "prometheus-fastapi-instrumentator", "protobuf", "py-cpuinfo", "pybase64", "pydantic"),
+    *("pylatexenc", "python-json-logger", "python-multipart", "pyvers<0.2", "pyzmq", "requests", "scipy"),
+    *("sentencepiece", "setproctitle", "tiktoken", "uvicorn", "uvloop", "watchfiles"),
+]
+
+
+def environment(core: str, *wheels: str) -> Path:
+    layers = [
+        environments.layer("engines-wheels", _STACK.python, ["--no-deps", *_ENGINES]),
+        environments.layer("engines-over-torch", _STACK.python, ["--no-deps", *_OVER_TORCH]),
+        environments.layer("engines", _STACK.python, _LIGHT),
+    ]
+    return environments.row(f"engines-{core}", _STACK, [f"megatron-core=={core}", *wheels], layers)
