@@ -17,7 +17,14 @@ _OVER_TORCH = [
 ]
 # What the engines, the bridges and verl import on a CPU. The engines' pins of each other's dependencies conflict.
 _LIGHT = [
-    *("transformers==5.8.1", f"numpy=={_STACK.numpy}.*", "ray==2.61.0", "aiohttp", "anthropic", "apache-tvm-ffi==0.1.9"),
+    *(
+        "transformers==5.8.1",
+        f"numpy=={_STACK.numpy}.*",
+        "ray==2.61.0",
+        "aiohttp",
+        "anthropic",
+        "apache-tvm-ffi==0.1.9",
+    ),
     *("blake3", "cachetools", "cbor2", "cloudpickle", "codetiming", "datasets", "depyf==0.20.0", "dill", "diskcache"),
     *("fastapi", "gguf", "hydra-core", "ijson", "importlib-metadata", "IPython", "lark==1.2.2", "llguidance<1.4"),
     *("lm-format-enforcer==0.11.3", "loguru", "mcp", "mistral-common", "model-hosting-container-standards", "msgspec"),

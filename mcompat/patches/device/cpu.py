@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Journal, Patch, custom, has_parameter, replace, wrap
+from mcompat.engine import Function, Journal, Patch, custom, has_parameter, mentions, replace, wrap
 from mcompat.engine.overlay import Overlay, is_real_module
 from mcompat.engine.selection import CPU_DEVICE
 
@@ -43,6 +43,13 @@ def convert_on_host(original: Function) -> Function:
         return tensor.numpy() if as_numpy and hasattr(tensor, "numpy") else tensor
 
     return maybe_move_tensor_to_cpu
+
+
+def accept_any_device(original: Function) -> Function:
+    def _is_cuda(tensor: Any) -> None:
+        assert tensor is not None
+
+    return _is_cuda
 
 
 def read_index_as_cpu(torch: Any) -> Overlay:
@@ -79,6 +86,12 @@ PATCH = Patch(
         *(
             replace(f"{module}:torch", read_index_as_cpu, needed=is_real_module, when={"megatron-core": ">=0.15"})
             for module in DEVICE_INDEX_USERS
+        ),
+        wrap(
+            "megatron.core.inference.communication_utils:_is_cuda",
+            accept_any_device,
+            confirm=mentions("is_cuda"),
+            when=CORE,
         ),
         wrap(
             "megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",

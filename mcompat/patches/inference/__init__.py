@@ -5,4 +5,11 @@ FILES = (
     "memory_saver",
     "engine_names",
     "context",
+    "last_token",
+    "mode",
+    "wrappers",
+    "sampling",
+    "static_engine",
+    "without_tqdm",
+    "dynamic_engine",
 )

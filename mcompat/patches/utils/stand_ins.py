@@ -7,7 +7,7 @@ Each import succeeds, `isinstance` says False, and any use is refused with the r
 | `MultimodalRotaryEmbedding`, `HybridDeviceOptimizer`, `modelopt.layers.Linear` | 0.12 on |
 | `PipelineParallelLayerLayout`, `RouterGatingLinearFunction`, `TESpecProvider` | 0.13 on |
 | `TransformerModelChunkSchedulePlan` | 0.14 on |
-| `InferenceWrapperConfig`, the base class in `datasets.megatron_tokenizer` | up to 0.16 |
+| The base class in `datasets.megatron_tokenizer` | up to 0.16 |
 
 It can go when frameworks import these only where they use them.
 """
@@ -23,7 +23,6 @@ _IN_REAL_MODULES = [
 _IN_NEW_MODULES = [
     ("extensions.transformer_engine_spec_provider", "TESpecProvider", "<0.13"),
     ("models.common.model_chunk_schedule_plan", "TransformerModelChunkSchedulePlan", "<0.14"),
-    ("inference.model_inference_wrappers.inference_wrapper_config", "InferenceWrapperConfig", ">=0.17"),
     ("datasets.megatron_tokenizer", "MegatronLegacyTokenizer MegatronTokenizer", ">=0.17"),
 ]
 _LAYOUT = ("transformer.pipeline_parallel_layer_layout", "PipelineParallelLayerLayout")

@@ -61,7 +61,6 @@ STAND_INS = {
     "extensions.transformer_engine_spec_provider:TESpecProvider": "<0.13",
     "transformer.pipeline_parallel_layer_layout:PipelineParallelLayerLayout": "<0.13",
     "models.common.model_chunk_schedule_plan:TransformerModelChunkSchedulePlan": "<0.14",
-    "inference.model_inference_wrappers.inference_wrapper_config:InferenceWrapperConfig": ">=0.17",
     "datasets.megatron_tokenizer:MegatronLegacyTokenizer": ">=0.17",
 }
 # Frameworks try these imports to learn whether a feature is there.

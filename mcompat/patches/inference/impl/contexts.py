@@ -7,6 +7,8 @@ from typing import Any
 
 from megatron.core.inference_params import InferenceParams
 
+from mcompat.patches.inference.last_token import ConfigView
+
 
 class BaseInferenceContext(abc.ABC):
     @abc.abstractmethod
@@ -18,6 +20,7 @@ class BaseInferenceContext(abc.ABC):
 
 class StaticInferenceContext(InferenceParams, BaseInferenceContext):
     materialize_only_last_token_logits = False  # as in 0.12, the nearest release
+    config = ConfigView()
 
     @classmethod
     def from_config(cls, config: Any) -> StaticInferenceContext:

@@ -24,7 +24,6 @@ MTPLossAutoScaler = _class("MTPLossAutoScaler", "apply", "set_loss_scale", since
 MultimodalRotaryEmbedding = _class("MultimodalRotaryEmbedding", since="0.12")
 PipelineParallelLayerLayout = _class("PipelineParallelLayerLayout", "from_str", "parse_str_to_list", since="0.13")
 TransformerModelChunkSchedulePlan = _class("TransformerModelChunkSchedulePlan", "run", since="0.14")
-InferenceWrapperConfig = _class("InferenceWrapperConfig", until="0.16")
 MegatronLegacyTokenizer = _class("MegatronLegacyTokenizer", until="0.16")
 MegatronTokenizer = MegatronLegacyTokenizer
 HybridDeviceOptimizer = _class("HybridDeviceOptimizer", since="0.12")
