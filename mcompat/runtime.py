@@ -8,6 +8,7 @@ __path__: list[str] = []  # so that its submodules can be imported
 
 _HOMES = {
     "backports": (),
+    "backports.async_support": ("patches.checkpoint.impl.async_support",),
     "backports.enums": ("patches.layers.impl.enums",),
     "backports.helpers": (
         "patches.utils.impl.helpers",
@@ -22,8 +23,12 @@ _HOMES = {
         "patches.moe.impl.counts",
     ),
     "backports.no_mtp": ("patches.mtp.impl.absent",),
+    "backports.nvtx": ("patches.utils.impl.nvtx",),
+    "backports.rng_states": ("patches.recompute.impl.rng_states",),
+    "backports.rolling": ("patches.mtp.impl.rolling",),
     "backports.stand_ins": ("patches.utils.impl.stand_ins",),
     "bridges": (),
+    "bridges.declarations": ("weights",),
     "bridges.local_layers": ("patches.bridges.impl.local_layers",),
     "checkpoint": (),
     "checkpoint.request": ("patches.checkpoint.impl.request",),
@@ -33,7 +38,9 @@ _HOMES = {
     "param_groups": ("patches.optimizer.impl.param_groups",),
     "param_overrides": ("patches.optimizer.impl.param_overrides",),
     "partial_spec": ("patches.layers.impl.partial_spec",),
+    "ranks": ("ranks",),
     "value_head": ("value_head.head",),
+    "value_head_files": ("value_head.files",),
 }
 
 

@@ -49,5 +49,6 @@ class Patch:
     # What it only lets through, in the same notation: a stand-in that raises when used, or a keyword or field
     # that is refused unless it is neutral.
     refuses: Sequence[str] = ()
+    formerly: Sequence[str] = ()  # ids that were renamed to this one or merged into it, and that still select it
     doc: str = ""  # the manifest fills this in from the file's docstring
     subject: str = ""  # and this from its folder

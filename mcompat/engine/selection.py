@@ -22,13 +22,13 @@ def parse_ids(given: Iterable[str] | str, patches: Sequence[Patch], source: str,
     if not all(isinstance(item, str) for item in items):
         raise UsageError(f"{source} takes patch ids as strings, not {given!r}")
     ids = frozenset(",".join(items).lower().replace(",", " ").split())
-    known = [*(patch.id for patch in patches), *extra]
+    known = [*(id_ for patch in patches for id_ in (patch.id, *patch.formerly)), *extra]
     if unknown := sorted(ids.difference(known)):
         from difflib import get_close_matches
 
         named = [f"{id_!r} (did you mean {get_close_matches(id_, known, 1, 0)[0]!r}?)" for id_ in unknown]
         raise UsageError(f"unknown patch id in {source}: {', '.join(named)}. `mcompat patches` lists the ids.")
-    return ids
+    return frozenset({*ids.intersection(extra), *(p.id for p in patches if not ids.isdisjoint((p.id, *p.formerly)))})
 
 
 def leads_to_numerics(patch: Patch) -> bool:

@@ -2,7 +2,7 @@ import pytest
 
 from mcompat.engine import Patch, all_of, always, mentions, not_, package_absent, wrap
 from mcompat.engine.plan import decide, plan
-from mcompat.engine.selection import Selection
+from mcompat.engine.selection import Selection, parse_ids
 from mcompat.patches.manifest import PATCHES
 from mcompat.versions import Installed
 from tests.support.toy import add_100
@@ -54,3 +54,8 @@ def test_an_opt_in_patch_needs_its_name():
     patch = Patch("id", "symptom", {}, [PROBED], opt_in=True)
     assert decide(patch, Selection(defaults=True), print).status.reason == "opt-in: set MCOMPAT_ENABLE=id"
     assert decide(patch, Selection(named=frozenset({"id"})), print).status.state == "pending"
+
+
+def test_a_former_id_selects_the_patches_that_took_its_place():
+    patches = [Patch(id_, "", {}, [], formerly=old) for id_, old in (("a", ["x", "y"]), ("b", ["y"]), ("c", []))]
+    assert [parse_ids(given, patches, "") for given in ("X", "y", "c")] == [{"a"}, {"a", "b"}, {"c"}]
