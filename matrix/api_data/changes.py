@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from mcompat.engine.patch import Action, Patch
+from mcompat.engine.patch import SUPPLYING_VERBS, Action, Patch
 from mcompat.engine.selection import Selection
 from mcompat.scan import coverage
 from mcompat.scan.api import Api, Record
@@ -69,7 +69,7 @@ def _needs(action: Action) -> Iterator[str]:
     yield action.module
     yield from action.sources.values()
     module, _, path = action.target.partition(":")
-    if action.verb not in coverage.SUPPLYING_VERBS:
+    if action.verb not in SUPPLYING_VERBS:
         yield action.target
     elif "." in path:
         yield f"{module}:{path.rpartition('.')[0]}"

@@ -17,12 +17,16 @@ from mcompat.engine.selection import parse_ids
 from mcompat.engine.status import PatchStatus
 from mcompat.errors import UsageError
 from mcompat.patches.manifest import PATCHES
+from mcompat.patches.symptoms import for_error
 
 _SCHEMA = "mcompat-patches/1"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", nargs="*", metavar="ID", help="explain these patches instead of listing all")
+    parser.add_argument(
+        "--error", metavar="TEXT", help="explain the patches for this error; - reads a traceback from stdin"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -40,6 +44,7 @@ def _record(patch: Patch, status: PatchStatus) -> dict[str, Any]:
         "doc": patch.doc,
         "symptom": patch.symptom,
         "when": dict(patch.when),
+        "kind": patch.kind,
         "opt_in": patch.opt_in,
         "targets": list(dict.fromkeys(action.target for action in patch.actions)),
         "state": status.state,
@@ -48,7 +53,7 @@ def _record(patch: Patch, status: PatchStatus) -> dict[str, Any]:
 
 
 def _listing(records: Sequence[dict[str, Any]]) -> Iterator[Line]:
-    sizes = {key: max(len(record[key]) for record in records) for key in ("id", "state")}
+    sizes = {key: max(len(record[key]) for record in records) for key in ("id", "kind", "state")}
     for subject, group in groupby(records, key=lambda record: record["subject"]):
         yield plain(subject, "bold")
         yield from table([[*(record[key].ljust(sizes[key]) for key in sizes), record["summary"]] for record in group])
@@ -62,12 +67,21 @@ def _explanations(records: Sequence[dict[str, Any]]) -> Iterator[Line]:
         yield from map(plain, [*record["doc"].splitlines(), ""])
         rows = [
             ["Symptom", record["symptom"]],
+            ["Kind", record["kind"] + (", opt-in" if record["opt_in"] else "")],
             ["Releases", describe(record["when"]) or "any"],
             *(["" if row else "Targets", target] for row, target in enumerate(record["targets"])),
             ["State here", f"{record['state']}: {record['reason']}"],
         ]
         off = [] if record["opt_in"] else [["Turn off", f"MCOMPAT_DISABLE={record['id']}"]]
         yield from table(rows + off, indent="")
+
+
+def _for_error(text: str, environment: Environment) -> list[str]:
+    text = sys.stdin.buffer.read().decode(errors="replace") if text == "-" else text
+    if not text.strip():
+        raise UsageError("the text for --error is empty")
+    found = [patch.id for patch in for_error(text, PATCHES)]
+    return [id_ for id_ in found if environment.decisions[id_].status.state != "skipped"] or found
 
 
 def run(args: argparse.Namespace) -> int:
@@ -77,6 +91,11 @@ def run(args: argparse.Namespace) -> int:
     environment = Environment()
     if error := environment.settings[1]:  # the error for a wrong id in a variable sends people here
         print(f"mcompat patches: showing the states under default settings: {error}", file=sys.stderr)
+    if args.error is not None:
+        wanted = wanted.union(_for_error(args.error, environment))
+        if not wanted:
+            print("No patch is known for that error. Try `mcompat doctor --deep` and `mcompat scan`.", file=sys.stderr)
+            return 1
     records = [_record(p, environment.decisions[p.id].status) for p in PATCHES if p.id in wanted or not wanted]
     if args.json:
         print(json.dumps({"schema": _SCHEMA, "patches": records}, indent=2))

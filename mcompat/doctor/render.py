@@ -54,13 +54,17 @@ def verdict(report: Report) -> Line:
     return plain(f"{_VERDICTS[worst]}: {counts(report)}", STYLES[worst])
 
 
+def _with_kind(status: PatchStatus) -> str:
+    return status.id if status.kind == "compatibility" else f"{status.id} [{status.kind}]"
+
+
 def _patch_lines(patches: Sequence[PatchStatus]) -> Iterator[Line]:
     """Patches with the same state and reason share an entry."""
     for state in get_args(State):
         by_reason = defaultdict(list)
         for status in patches:
             if status.state == state:
-                by_reason[_COMMON_REASONS.get(state, status.reason)].append(status.id)
+                by_reason[_COMMON_REASONS.get(state, status.reason)].append(_with_kind(status))
         for reason, ids in by_reason.items():
             yield from hanging([(f"  {state:<12}", STYLES.get(state, ""))], f"{', '.join(ids)} ({reason})")
 
@@ -123,5 +127,7 @@ def markdown(report: Report) -> str:
         lines += [*_fenced(finding.evidence, "text"), _prose(finding.remedy), ""]
         lines += _fenced([finding.command] if finding.command else [], "sh")
     lines += [f"<details><summary>Patches: {states(report.patches)}</summary>", ""]
-    lines += markdown_table(["Patch", "State", "Reason"], [[s.id, s.state, s.reason] for s in report.patches])
+    lines += markdown_table(
+        ["Patch", "Kind", "State", "Reason"], [[s.id, s.kind, s.state, s.reason] for s in report.patches]
+    )
     return "\n".join([*lines, "</details>"])

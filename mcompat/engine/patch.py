@@ -14,6 +14,7 @@ Function = Callable[..., Any]
 Probe = Callable[[Any], bool]
 # Unpatched, the program stops with an error; runs and is wrong; or runs under another convention.
 Kind = Literal["compatibility", "correction", "alignment"]
+SUPPLYING_VERBS = ("add", "alias", "alias-module", "provide-module")
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from mcompat.engine.patch import Action, Patch
+from mcompat.engine.patch import SUPPLYING_VERBS, Action, Patch
 from mcompat.engine.plan import plan
 from mcompat.engine.selection import Selection
 from mcompat.scan.terms import Class, term_at
@@ -12,8 +12,6 @@ from mcompat.scan.values import Cover, in_core
 from mcompat.scan.world import World
 from mcompat.versions.locate import Installed
 from mcompat.versions.table import CORE
-
-SUPPLYING_VERBS = ("add", "alias", "alias-module", "provide-module")
 
 
 def covers(stock: World, patches: Sequence[Patch], selection: Selection) -> dict[str, Cover]:
