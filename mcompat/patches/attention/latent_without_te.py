@@ -2,8 +2,6 @@
 
 Without it, Megatron's wrappers of its layers still import, as mock objects. The attention takes that import for proof,
 and passes a mock to `isinstance` in its constructor. The patch corrects that one module's `HAVE_TE`, as 0.17 does.
-
-It can go when 0.16 is no longer supported.
 """
 
 from types import ModuleType

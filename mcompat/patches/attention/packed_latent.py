@@ -5,7 +5,7 @@
 batch were one sequence; 0.13's fused kernel does both without an error.
 
 The patch gathers a row of the table for each token, and lets Megatron project and rotate the batch as one row.
-A framework's own `get_query_key_value_tensors` is left alone. It can go when 0.14 is the oldest release.
+A framework's own `get_query_key_value_tensors` is left alone.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 Older releases always use the global context-parallel group, so they take that group and its size, and refuse any
 other. The later fields are taken at their neutral values. None of them joins `dataclasses.fields(PackedSeqParams)`,
-which Megatron hands to TransformerEngine as keywords. It can go when 0.21 is the oldest release.
+which Megatron hands to TransformerEngine as keywords.
 """
 
 from __future__ import annotations

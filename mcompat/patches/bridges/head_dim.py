@@ -2,8 +2,6 @@
 
 The provider now gets the config's value as `kv_channels`. Multi-latent attention, where `head_dim` means something
 else, is left alone.
-
-It can go when 0.2 is no longer supported.
 """
 
 from __future__ import annotations

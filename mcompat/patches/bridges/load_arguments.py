@@ -1,8 +1,6 @@
 """In megatron-bridge 0.2.0rc6, `AutoBridge.load_hf_weights` hands the loader its two arguments in the wrong order.
 
 The loader now tells the Megatron model from the checkpoint by type.
-
-It can go when 0.2 is no longer supported.
 """
 
 from __future__ import annotations

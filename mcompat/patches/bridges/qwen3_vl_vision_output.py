@@ -1,8 +1,6 @@
 """Before 0.4, megatron-bridge's Qwen3-VL unpacks a pair from transformers' vision tower, which in 5 returns an object.
 
 The tower inside a Megatron model now returns the pair again: the merged embeddings and the deepstack features.
-
-It can go when 0.3 is no longer supported.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 The patch adds both keywords, and `load_content_metadata`, to 0.11 and 0.12. `distrib_optim_sharding_type` becomes their
 `sharding_type`. `singleton_local_shards`, which they would ignore, is refused when true, and so is
-`chained_optim_avoid_prefix` for a chain of several optimizers. It can go with 0.12.
+`chained_optim_avoid_prefix` for a chain of several optimizers.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 With this patch they read it from either place, through `load`, `load_common_state_dict` and `load_content_metadata`.
 The embedded state is read with `weights_only`: a class that is neither known to be harmless nor registered with
-`torch.serialization.add_safe_globals` is refused by name. It can go with 0.18.
+`torch.serialization.add_safe_globals` is refused by name.
 """
 
 from __future__ import annotations

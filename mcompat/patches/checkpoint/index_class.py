@@ -1,7 +1,7 @@
 """0.15 pickles a checkpoint's index as `MCoreMetadata`, a class that earlier releases lack.
 
 No checkpoint of 0.15 loads on them. The patch adds the class, which is torch's `Metadata` with one more attribute that
-those releases already read. It can go with 0.14.
+those releases already read.
 """
 
 from __future__ import annotations

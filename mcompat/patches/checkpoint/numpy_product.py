@@ -2,7 +2,7 @@
 
 Saving or loading the distributed optimizer's flattened shards fails, and so does every fully parallel save or load.
 The three modules concerned get a view of numpy in which `product` is `prod`, as it was in numpy 1. numpy itself is not
-changed. It can go with 0.15.
+changed.
 """
 
 from __future__ import annotations

@@ -2,8 +2,6 @@
 
 One older than 0.6 now counts as absent, as it does from 0.20. Without a usable one, an asynchronous save warns and
 uses Megatron's own writer, which writes the same files and which these releases use for every synchronous save.
-
-It can go when 0.19 is no longer supported.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 torch 2.9 copies that object before writing it and loses the attribute. The save reports success, and the checkpoint
 cannot be loaded. The patch makes the attribute survive a copy, and the file still holds a plain `Metadata`.
-`checkpoint-resume` loads the checkpoints that have already lost it. It can go with 0.14.
+`checkpoint-resume` loads the checkpoints that have already lost it.
 """
 
 from __future__ import annotations

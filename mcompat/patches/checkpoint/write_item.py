@@ -2,7 +2,7 @@
 
 torch 2.7 put `transforms` first, which 0.12 passes and 0.11 does not. torch 2.8 added `serialization_format`, which
 neither passes. The patch supplies no transforms and the `torch.save` format, so the files are those that the torch of
-their time wrote. It can go with 0.12.
+their time wrote.
 """
 
 from __future__ import annotations

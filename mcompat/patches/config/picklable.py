@@ -1,7 +1,6 @@
 """A `TransformerConfig` of 0.11 cannot be pickled, because its default initialisers are local functions.
 
 They become partial applications of `torch.nn.init.normal_`, as on later releases, and draw the same numbers.
-It can go with 0.11.
 """
 
 from __future__ import annotations

@@ -14,6 +14,7 @@ from typing import Any
 
 from mcompat.engine import Action, Patch, add, alias, provide_module, replace
 from mcompat.engine.actions import load
+from mcompat.patches._declare import on
 
 _MODULE = "megatron.core.process_groups_config"
 _NEW, _MODEL = "ProcessGroupCollection", "ModelCommProcessGroups"
@@ -49,13 +50,9 @@ def _fillable(bundle: type) -> type:
     return type(bundle.__name__, (load(_BACKPORT),), {"__module__": _MODULE})
 
 
-def _on(range_: str) -> dict[str, str]:
-    return {"megatron-core": range_}
-
-
 def _attributes(owner: str) -> list[Action]:
     return [
-        add(f"{owner}.pg_collection", _groups_in_use, when=_on("<0.15")),
+        add(f"{owner}.pg_collection", _groups_in_use, when=on("<0.15")),
         add(f"{owner}.model_comm_pgs", _the_collection),
     ]
 
@@ -63,21 +60,21 @@ def _attributes(owner: str) -> list[Action]:
 PATCH = Patch(
     id="group-bundle-names",
     symptom="ImportError: cannot import name 'ProcessGroupCollection' from 'megatron.core.process_groups_config'",
-    when=_on(">=0.11"),
+    when=on(">=0.11"),
     actions=[
-        provide_module(_MODULE, dict.fromkeys((_NEW, *_OLD), _BACKPORT), when=_on("<0.12")),
-        alias(f"{_MODULE}:{_NEW}", _BACKPORT, when=_on(">=0.12,<0.15")),
+        provide_module(_MODULE, dict.fromkeys((_NEW, *_OLD), _BACKPORT), when=on("<0.12")),
+        alias(f"{_MODULE}:{_NEW}", _BACKPORT, when=on(">=0.12,<0.15")),
         # 0.12 declares two bundles, but they take no arguments and nothing there uses them.
         *(
             replace(
                 f"{_MODULE}:{name}",
                 _fillable,
                 needed=lambda bundle: not bundle.__init__.__code__.co_varnames[1:],
-                when=_on(">=0.12,<0.13"),
+                when=on(">=0.12,<0.13"),
             )
             for name in _OLD[:2]
         ),
-        *(alias(f"{_MODULE}:{name}", f"{_MODULE}:{_NEW}", when=_on(">=0.12")) for name in _OLD),
+        *(alias(f"{_MODULE}:{name}", f"{_MODULE}:{_NEW}", when=on(">=0.12")) for name in _OLD),
         *(action for owner in _OWNERS for action in _attributes(owner)),
     ],
 )

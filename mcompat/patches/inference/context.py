@@ -2,7 +2,7 @@
 
 The patch supplies `StaticInferenceContext` and `BaseInferenceContext`, and passes `inference_context=` on under the
 old name in the model, the block, the layer and the attention. `materialize_only_last_token_logits` is honoured, and
-is off by default as in 0.12. There is no dynamic batching. The patch can go with support for 0.11.
+is off by default as in 0.12. There is no dynamic batching.
 """
 
 from __future__ import annotations

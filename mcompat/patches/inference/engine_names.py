@@ -11,8 +11,7 @@ PATCHES = [
     Patch(
         id="static-engine-name",
         symptom="ImportError: cannot import name 'StaticInferenceEngine' from 'megatron.core.inference.engines'",
-        doc="""0.12 renamed `MCoreEngine` to `StaticInferenceEngine`. The new name means the old class, and can go when
-        0.11 is no longer supported.""",
+        doc="""0.12 renamed `MCoreEngine` to `StaticInferenceEngine`. The new name means the old class.""",
         when=on(">=0.11,<0.12"),
         actions=[
             alias(f"{_ENGINES}:StaticInferenceEngine", f"{_ENGINES}.mcore_engine:MCoreEngine"),

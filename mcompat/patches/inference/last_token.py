@@ -1,7 +1,7 @@
 """0.17 moved `materialize_only_last_token_logits` from an inference context to the context's `config`.
 
 Setting it in the old place then does nothing, and the model returns the logits of other positions than were asked for.
-Both places now mean one setting on every release. It can go when releases before 0.17 are no longer supported.
+Both places now mean one setting on every release.
 """
 
 from __future__ import annotations

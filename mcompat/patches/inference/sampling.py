@@ -2,7 +2,7 @@
 
 `skip_prompt_log_probs` (0.16) is the opposite of `return_prompt_top_n_logprobs`, and `serialize` (0.16) is
 `serializable`; each is translated. The fields of later releases are accepted at their defaults, and any other value is
-refused with the release that it needs. It can go with support for releases before 0.20.
+refused with the release that it needs.
 """
 
 from __future__ import annotations

@@ -8,8 +8,6 @@ release's style; a sampling option that only the dynamic engine reads is then re
 From 0.17 `num_tokens_to_generate` has no default; with an `InferenceWrapperConfig` it is 30, as it was. On 0.11
 `max_batch_size` is optional, `sampling_params` names a request's parameters, and a wrapper that was given a context
 gets one prompt log-probability fewer than the prompt has tokens, as on later releases.
-
-It can go when releases before 0.17 are no longer supported.
 """
 
 from __future__ import annotations

@@ -2,8 +2,6 @@
 
 Every rank runs the compiler or waits on its lock file, which a killed job leaves behind for good. The build now waits
 until something asks whether unified memory is available, as it does from 0.16.
-
-It can go when 0.15 is no longer supported.
 """
 
 from __future__ import annotations

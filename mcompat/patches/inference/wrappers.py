@@ -4,8 +4,6 @@ Both styles now work on every release, as do `prep_model_for_inference` with and
 `inference_context` and `StaticInferenceContext.from_config`. From 0.17 Megatron reads the old config's other fields
 from the model, so a value that disagrees with the model's is refused where it would matter. The exception is
 `inference_batch_times_seqlen_threshold`, which only splits a pipeline's batch and changes no result.
-
-It can go when releases before 0.17 are no longer supported.
 """
 
 from __future__ import annotations

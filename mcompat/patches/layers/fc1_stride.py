@@ -3,7 +3,7 @@
 Each tensor-parallel rank holds its share of the gate and then its share of the up projection. A gather that trusts the
 attribute therefore mixes the two on 0.11 to 0.15, with no error. This patch sets it to 2 there, for dense MLPs, shared
 experts and sequential experts; no weight changes. It is opt-in, because code written for those releases asserts that
-the stride is 1, Megatron-FSDP among it. It can go when 0.16 is the oldest release.
+the stride is 1, Megatron-FSDP among it.
 """
 
 from __future__ import annotations

@@ -10,8 +10,7 @@ PATCHES = [
         id="layer-helpers",
         symptom="ImportError: cannot import name 'deprecate_inference_params' from 'megatron.core.utils'",
         doc="""Frameworks' own layers import `deprecate_inference_params` and `WrappedTensor`, which exist from 0.12,
-        and take other names from modules that hold them only from 0.12. They are added in full, and can go when 0.11
-        is no longer supported.""",
+        and take other names from modules that hold them only from 0.12. They are added in full.""",
         when=on(">=0.11,<0.12"),
         actions=[
             *backport("utils", "deprecate_inference_params WrappedTensor", "layers.helpers"),
@@ -31,22 +30,21 @@ PATCHES = [
     Patch(
         id="layer-type",
         symptom="ImportError: cannot import name 'LayerType' from 'megatron.core.transformer.enums'",
-        doc="`transformer.enums.LayerType` exists from 0.13. It is added, and can go when 0.12 is no longer supported.",
+        doc="`transformer.enums.LayerType` exists from 0.13. It is added.",
         when=on(">=0.11,<0.13"),
         actions=backport("transformer.enums", "LayerType", "layers.enums"),
     ),
     Patch(
         id="activations",
         symptom="ModuleNotFoundError: No module named 'megatron.core.activations'",
-        doc="""`activations.squared_relu`, `quick_gelu` and `fast_gelu` exist from 0.14. They are added in full, and can
-        go when 0.13 is no longer supported.""",
+        doc="""`activations.squared_relu`, `quick_gelu` and `fast_gelu` exist from 0.14. They are added in full.""",
         when=on(">=0.11,<0.14"),
         actions=[backported_module("activations", {"layers.activations": "squared_relu quick_gelu fast_gelu"})],
     ),
     Patch(
         id="apply-module",
         symptom="ModuleNotFoundError: No module named 'megatron.core.typed_torch'",
-        doc="`typed_torch.apply_module` exists from 0.16. It is added, and can go when 0.15 is no longer supported.",
+        doc="`typed_torch.apply_module` exists from 0.16. It is added.",
         when=on(">=0.11,<0.16"),
         actions=[backported_module("typed_torch", {"layers.helpers": "apply_module"})],
     ),

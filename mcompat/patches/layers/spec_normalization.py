@@ -1,7 +1,7 @@
 """The local layer spec and the decoder block spec take `normalization` from 0.12.
 
 With "RMSNorm" they choose torch's norm over apex's, which has no RMSNorm; the kind of norm itself always comes from
-the config. The patch does the same on 0.11, and can go with support for it.
+the config. The patch does the same on 0.11.
 """
 
 from __future__ import annotations

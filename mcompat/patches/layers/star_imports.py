@@ -3,8 +3,6 @@
 Frameworks that subclass the attention or the block take their annotations and helpers from such an import. verl 0.4
 to 0.7 do it for Qwen2.5-VL, and verl 0.5 imports that code for every model. The names that are themselves missing
 from 0.11 come from the patches that supply them, and are left out if those are turned off.
-
-It can go when 0.11 is no longer supported.
 """
 
 from __future__ import annotations

@@ -1,7 +1,6 @@
 """`GPTModel.forward` takes `loss_mask` from 0.12.
 
 Only multi-token prediction reads the mask, and 0.11 has none, so there the keyword is accepted and cannot matter.
-The patch can go with support for 0.11.
 """
 
 from __future__ import annotations

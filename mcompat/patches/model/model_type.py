@@ -2,8 +2,6 @@
 
 Frameworks compare with them while building every model. They come back as members with the values that 0.13 and 0.20
 give them. As on 0.20, nothing in Megatron acts on them.
-
-It can go when 0.19 is no longer supported.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 The mask keeps padding out of an MoE router's auxiliary loss, z-loss and expert bias, and does nothing else. On
 earlier releases it is accepted wherever it cannot matter: a dense model, a router with none of the three, a pass
-without gradients, or a mask that marks no token. Otherwise it is refused. The patch can go with support for 0.15.
+without gradients, or a mask that marks no token. Otherwise it is refused.
 """
 
 from __future__ import annotations

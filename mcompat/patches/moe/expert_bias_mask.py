@@ -1,7 +1,7 @@
 """On 0.16 to 0.19 the router applies a padding mask along the wrong axis when it counts tokens for the expert bias.
 
 That raises, or, with as many tokens as experts, masks experts in place of tokens. The mask is applied to the tokens,
-as on 0.20. It can go when 0.20 is the oldest release.
+as on 0.20.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """On 0.11, sequential experts must be as wide as the dense MLP.
 
-The patch builds them with `moe_ffn_hidden_size`, as 0.12 does. It can go with support for 0.11.
+The patch builds them with `moe_ffn_hidden_size`, as 0.12 does.
 """
 
 from __future__ import annotations

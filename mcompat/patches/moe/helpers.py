@@ -19,8 +19,7 @@ PATCHES = [
         id="moe-helpers",
         symptom="ImportError: cannot import name 'get_tokens_per_expert_and_token_count'",
         doc="""`moe_utils.get_tokens_per_expert_and_token_count` exists from 0.16, and before 0.13
-        `get_moe_layer_wise_logging_tracker` is in `parallel_state`. Both work in full from `moe_utils`, and can go when
-        0.15 is no longer supported.""",
+        `get_moe_layer_wise_logging_tracker` is in `parallel_state`. Both work in full from `moe_utils`.""",
         when=on(">=0.11,<0.16"),
         actions=[
             *backport(_MOE, "get_tokens_per_expert_and_token_count", "moe.counts"),
@@ -31,7 +30,7 @@ PATCHES = [
         id="moe-metrics-arguments",
         symptom="TypeError: track_moe_metrics() got an unexpected keyword argument 'mtp_num_layers'",
         doc="""`track_moe_metrics` gained keywords in 0.12, 0.13 and 0.20. Earlier releases accept them at the values
-        that leave the reported average as it is, and refuse the rest. It can go when 0.19 is no longer supported.""",
+        that leave the reported average as it is, and refuse the rest.""",
         when=on(">=0.11,<0.20"),
         actions=[drop_neutral(_METRICS, _METRICS_KEYWORDS)],
         refuses=[f"{_METRICS}({keyword})" for keyword in _METRICS_KEYWORDS],

@@ -1,7 +1,7 @@
 """`moe_router_dtype` starts in 0.12; mbridge and verl pass it for DeepSeek-V3.
 
 On 0.11 a config that is built with it gets what 0.12 does: the router's logits and the weighting of the experts'
-outputs are computed in that precision, and the layer's output has the input's dtype. It can go with 0.11.
+outputs are computed in that precision, and the layer's output has the input's dtype.
 """
 
 from __future__ import annotations

@@ -1,7 +1,6 @@
 """`TopKRouter.forward` and `routing` take `padding_mask` from 0.16, and `input_ids` and `packed_seq_params` from 0.20.
 
 Older releases take None for them and refuse anything else, since each changes the routes or the balancing losses.
-It can go when 0.20 is the oldest release.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """From 0.13 to 0.16 the MoE router tests `te_general_gemm`, a name that is defined only if TransformerEngine imports.
 
-The patch defines it as None, as 0.17 does, and the router takes its own torch path. It can go with support for 0.16.
+The patch defines it as None, as 0.17 does, and the router takes its own torch path.
 """
 
 from mcompat.engine import Patch, add

@@ -1,7 +1,7 @@
 """On 0.12, tensor parallelism multiplies the gradient through multi-token prediction by the number of ranks.
 
 The loss is right and there is no error. The layer gathers its projection with an operation that sums the ranks'
-gradients, which are already whole. The patch gathers as 0.13 does. It can go with support for 0.12.
+gradients, which are already whole. The patch gathers as 0.13 does.
 """
 
 from __future__ import annotations

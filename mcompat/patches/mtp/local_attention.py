@@ -2,8 +2,6 @@
 
 On 0.12 and 0.13 it ignores context parallelism, and on 0.16 to 0.19 the padding between packed sequences, so it would
 train on wrong labels without an error. Both are refused. With TransformerEngine's attention nothing changes.
-
-It can go when 0.20 is the oldest release.
 """
 
 from __future__ import annotations

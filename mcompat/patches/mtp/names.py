@@ -3,8 +3,6 @@
 The imports succeed, and a model without such layers behaves as on 0.12: `get_gpt_mtp_block_spec` returns None,
 `GPTModel` accepts `mtp_block_spec=None` and has `mtp_process` False, and there is no loss to log. `roll_tensor` works
 as under `roll-tensor`. Asking for the layers themselves is refused.
-
-It can go when 0.11 is no longer supported.
 """
 
 from mcompat.engine import Patch, add

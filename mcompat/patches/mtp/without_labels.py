@@ -1,7 +1,7 @@
 """On 0.12 to 0.16 a model with multi-token prediction cannot be called without labels, as RL trainers call it.
 
 0.16 also takes `mtp_num_layers=0` to mean that the feature is on. Without labels the model returns the main head's
-logits and adds no prediction loss, as 0.17 does. It can go when 0.17 is the oldest release.
+logits and adds no prediction loss, as 0.17 does.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """On 0.12, every step of the distributed optimizer quantises its FP8 parameters, even when it has none.
 
 Without TransformerEngine that call raises. The patch skips it for an empty list, so real FP8 parameters still get
-Megatron's error. It can go with support for 0.12.
+Megatron's error.
 """
 
 from __future__ import annotations

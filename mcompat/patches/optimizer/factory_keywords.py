@@ -2,7 +2,7 @@
 
 `default_skip_embedding_weight_decay` works before 0.14. 0.11 takes either value of `use_gloo_process_groups`: it
 always has those groups, and they carry only checkpoint traffic. `dump_param_to_param_group_map` and
-`param_group_process_group` are refused unless they are None. It can go when 0.20 is the oldest release.
+`param_group_process_group` are refused unless they are None.
 """
 
 from __future__ import annotations

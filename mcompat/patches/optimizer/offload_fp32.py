@@ -1,7 +1,7 @@
 """Loading the state of the CPU-offloading optimizer mishandles parameters that are already fp32.
 
 0.12 to 0.19 raise `KeyError` for them. 0.20 skips them, which leaves an offloaded copy at its old value, to overwrite
-the loaded one at the next step. As on 0.21, each gets its saved master value. It can go with support for 0.20.
+the loaded one at the next step. As on 0.21, each gets its saved master value.
 """
 
 from __future__ import annotations

@@ -4,7 +4,6 @@
 0.16 makes. `ParamKey`, its predicates, `ParamGroupOverride`, `get_standard_config_overrides`, `AdamOptimizerConfig` and
 `SGDOptimizerConfig` are supplied, and the scheduler follows a group's own `start_wd` and `end_wd`. Refused: `lr_mult`
 inside an override, and overrides when a framework has put its own `_get_param_groups` in Megatron's place.
-It can go when 0.16 is the oldest release.
 """
 
 from __future__ import annotations

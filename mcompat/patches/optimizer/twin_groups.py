@@ -3,7 +3,7 @@
 Saved groups are matched by four keys that leave out `max_lr`, `min_lr`, `start_wd` and `end_wd`, which are what
 `config_overrides` and, from 0.16, `decoupled_lr` set. Every such group then resumes with the last one's settings: the
 distributed optimizer says nothing, and the others raise if the groups' sizes differ. Groups that share the four keys
-are matched in order. It can go when 0.19 is the oldest release.
+are matched in order.
 """
 
 from __future__ import annotations

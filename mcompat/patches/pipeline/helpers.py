@@ -11,7 +11,7 @@ PATCHES = [
         symptom="ImportError: cannot import name 'is_vp_first_stage' from 'megatron.core.pipeline_parallel.utils'",
         doc="""`is_vp_first_stage`, `is_vp_last_stage`, `is_pp_first_stage` and `is_pp_last_stage` are in
         `pipeline_parallel.utils` from 0.14, and `schedules.get_schedule_table` exists from 0.12. They are added in
-        full, and can go when 0.13 is no longer supported.""",
+        full.""",
         when=on(">=0.11,<0.14"),
         actions=[
             backported_module("pipeline_parallel.utils", {"pipeline.stages": _STAGE_HELPERS}, "<0.13"),

@@ -1,6 +1,6 @@
 """`get_forward_backward_func` takes `pp_size` and `vp_size` from 0.16; earlier releases read the global sizes.
 
-Given sizes choose the schedule, as on 0.16. It can go when 0.15 is no longer supported.
+Given sizes choose the schedule, as on 0.16.
 """
 
 from __future__ import annotations

@@ -9,8 +9,6 @@ With no arguments, `is_pipeline_first_stage()`, `is_pipeline_last_stage()` and `
 the virtual stage from 0.13. They do so here from the moment that a module is built for another stage than the global
 one, until the program sets the global rank. Who asks makes no difference. Megatron's schedule sets that rank for its
 own use only: the forward step and the loss function that it calls get the program's answer.
-
-It can go when 0.12 is no longer supported.
 """
 
 from __future__ import annotations
@@ -21,6 +19,7 @@ from typing import Any
 
 from mcompat.engine import Function, Patch, lacks_parameter, mentions, not_, replace, wrap
 from mcompat.engine.overlay import Overlay, is_real_module
+from mcompat.patches._declare import on
 from mcompat.patches.pipeline import _targets as targets
 from mcompat.patches.pipeline._global_rank import call, note_built, note_set, rank
 
@@ -134,10 +133,6 @@ def inherit_stage(original: Function) -> Function:
     return __init__
 
 
-def _on(range_: str) -> dict[str, str]:
-    return {"megatron-core": range_}
-
-
 _FUNCTIONS = {
     targets.OFFSET: "<0.13",
     targets.COUNT: "<0.13",
@@ -166,16 +161,19 @@ _ASK_ABOUT_THE_CHUNK = [
     "megatron.core.models.common.language_module.language_module:parallel_state",
     "megatron.core.transformer.module:parallel_state",
 ]
-_OLD, _LACKS, _IGNORES = _on("<0.13"), lacks_parameter("vp_stage"), not_(mentions("vp_stage"))
+_OLD, _LACKS, _IGNORES = on("<0.13"), lacks_parameter("vp_stage"), not_(mentions("vp_stage"))
 
 PATCH = Patch(
     id="vp-stage",
     symptom="TypeError: GPTModel.__init__() got an unexpected keyword argument 'vp_stage'",
-    when=_on(">=0.11,<0.16"),
+    when=on(">=0.11,<0.16"),
     actions=[
         *(wrap(target, in_predicate, needed=_LACKS, when=_OLD) for target in targets.PREDICATES),
-        *(wrap(t, in_function(targets.POSITION[t]), needed=_LACKS, when=_on(on)) for t, on in _FUNCTIONS.items()),
-        *(wrap(f"{cls}.__init__", in_constructor, needed=_LACKS, when=_on(on)) for cls, on in _CLASSES.items()),
+        *(
+            wrap(t, in_function(targets.POSITION[t]), needed=_LACKS, when=on(range_))
+            for t, range_ in _FUNCTIONS.items()
+        ),
+        *(wrap(f"{cls}.__init__", in_constructor, needed=_LACKS, when=on(range_)) for cls, range_ in _CLASSES.items()),
         *(wrap(target, at_own_stage, needed=_IGNORES, when=_OLD) for target in _READ_THE_GLOBAL_RANK),
         wrap(f"{_FLOAT16}.__init__", inherit_stage, needed=_IGNORES, when=_OLD),
         *(replace(target, asking_about_the_chunk, needed=is_real_module, when=_OLD) for target in _ASK_ABOUT_THE_CHUNK),

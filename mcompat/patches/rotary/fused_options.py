@@ -6,7 +6,7 @@
 | `rotary_interleaved` | never | to 0.16 |
 | `mla_rotary_interleaved` | never | 0.19 |
 
-Those calls take the unfused path, as they do on later releases. It can go when 0.20 is the oldest release.
+Those calls take the unfused path, as they do on later releases.
 """
 
 from __future__ import annotations

@@ -2,8 +2,6 @@
 
 Earlier releases use the global context-parallel group. Only a group's size and this rank's place in it matter, and
 only for packed input, so the keyword is accepted where those equal the global group's. Any other is refused.
-
-It can go with support for 0.12.
 """
 
 from __future__ import annotations

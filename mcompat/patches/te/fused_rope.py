@@ -1,7 +1,7 @@
 """`apply_rope_fusion` works on 0.11 and 0.12 with TransformerEngine 2.3 and later.
 
 Those releases look for the fused rope where TransformerEngine kept it up to 2.2, and conclude that it has none. The
-patch supplies their two functions over its present `apply_rotary_pos_emb`. It can go with support for 0.12.
+patch supplies their two functions over its present `apply_rotary_pos_emb`.
 """
 
 from __future__ import annotations

@@ -50,7 +50,7 @@ PATCHES = (
         symptom="With use_precision_aware_optimizer=True the loss never changes",
         doc="""On 0.13 the precision-aware optimizer trains. Without `fp8_recipe="delayed"`, that release hands over
         gradients in one attribute and builds an Adam that looks in another, so every step does nothing. The patch has
-        it build the Adam that 0.14 does. It can go with support for 0.13.""",
+        it build the Adam that 0.14 does.""",
         when={"megatron-core": ">=0.13,<0.14"},
         kind="correction",
         actions=[wrap(_FACTORY, agree_on_gradients, needed=mentions("fp8_recipe"))],
@@ -59,8 +59,8 @@ PATCHES = (
         id="store-param-remainders",
         symptom=f"TypeError: OptimizerConfig.__init__() got an unexpected keyword argument '{_REMAINDERS}'",
         doc="""`OptimizerConfig` takes `store_param_remainders` from 0.13. Before, the precision-aware optimizer always
-        keeps just the low half of each master weight. With False it now keeps whole fp32 weights, as on later releases.
-        It can go with support for 0.12.""",
+        keeps just the low half of each master weight. With False it now keeps whole fp32 weights, as on later
+        releases.""",
         when={"megatron-core": ">=0.11,<0.13"},
         actions=[
             add_fields(_CONFIG, lambda: [Field(_REMAINDERS, True)]),

@@ -10,7 +10,7 @@ PATCHES = [
         id="legacy-tokenizer-name",
         symptom="ImportError: cannot import name 'MegatronLegacyTokenizer'",
         doc="""0.15 renamed `datasets.megatron_tokenizer.MegatronTokenizer` to `MegatronLegacyTokenizer`. Both names
-        mean that class up to 0.16, its last release. It can go when 0.16 is no longer supported.""",
+        mean that class up to 0.16, its last release.""",
         when=on(">=0.11,<0.17"),
         actions=[
             alias(f"{_TOKENIZERS}:MegatronLegacyTokenizer", f"{_TOKENIZERS}:MegatronTokenizer", when=on("<0.15")),

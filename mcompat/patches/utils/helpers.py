@@ -9,7 +9,7 @@ PATCHES = [
     Patch(
         id="unwrap-model",
         symptom="ImportError: cannot import name 'unwrap_model' from 'megatron.core.utils'",
-        doc="`utils.unwrap_model` exists from 0.14. It is added in full, and can go when 0.13 is no longer supported.",
+        doc="`utils.unwrap_model` exists from 0.14. It is added in full.",
         when=on(">=0.11,<0.14"),
         actions=backport("utils", "unwrap_model", "utils.helpers"),
     ),
@@ -17,7 +17,7 @@ PATCHES = [
         id="experimental-flag",
         symptom="ImportError: cannot import name 'set_experimental_flag' from 'megatron.core.config'",
         doc="""`config.set_experimental_flag` and `is_experimental_enabled` exist from 0.13. On 0.12 they use the flag
-        that Megatron reads; 0.11 gates nothing on it. They can go when 0.12 is no longer supported.""",
+        that Megatron reads; 0.11 gates nothing on it.""",
         when=on(">=0.11,<0.13"),
         actions=[
             backported_module("config", {"utils.helpers": f"{_FLAG} ENABLE_EXPERIMENTAL"}, "<0.12"),
@@ -28,7 +28,7 @@ PATCHES = [
         id="nvtx-ranges",
         symptom="ImportError: cannot import name 'nvtx_range_push' from 'megatron.core.utils'",
         doc="""`utils.nvtx_range_push`, `nvtx_range_pop` and `configure_nvtx_profiling` exist from 0.13. They are added
-        and, as there, mark ranges only once profiling is turned on. They can go when 0.12 is no longer supported.""",
+        and, as there, mark ranges only once profiling is turned on.""",
         when=on(">=0.11,<0.13"),
         actions=backport("utils", "nvtx_range_push nvtx_range_pop configure_nvtx_profiling", "utils.nvtx"),
     ),
