@@ -3,4 +3,5 @@
 FILES = (
     "transformer_fields",
     "picklable",
+    "as_json",
 )

@@ -5,4 +5,6 @@ FILES = (
     "arguments",
     "flags",
     "vocab_padding",
+    "dataset_helpers",
+    "null_tokenizer",
 )
