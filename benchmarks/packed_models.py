@@ -45,7 +45,7 @@ class Shape:
         return sum(6 * len(tokens) * (weights + scores * len(tokens)) for tokens in sequences)
 
 
-def megatron_model(shape, dtype=torch.bfloat16):
+def megatron_model(shape, dtype=torch.bfloat16, spec_of=None, **fields):
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
@@ -69,8 +69,9 @@ def megatron_model(shape, dtype=torch.bfloat16):
         attention_dropout=0.0,
         bf16=dtype == torch.bfloat16,
         params_dtype=dtype,
+        **fields,
     )
-    spec = get_gpt_layer_local_spec(qk_layernorm=True, normalization="RMSNorm")
+    spec = spec_of(config) if spec_of else get_gpt_layer_local_spec(qk_layernorm=True, normalization="RMSNorm")
     arguments = {"position_embedding_type": "rope", "rotary_base": 1000000, "share_embeddings_and_output_weights": True}
     return GPTModel(config, spec, shape.vocabulary, max(LENGTHS), **arguments).cuda().to(dtype)
 

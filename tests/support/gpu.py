@@ -2,6 +2,7 @@
 
     on_gpu(function, *args, ranks=2)    with `mcompat.auto`
     stock_on_gpu(function, *args)       Megatron as published
+    torch_on_gpu(function, *args)       with `mcompat.auto` and the torch backend
 
 They return and raise as `patched` does. CUDA does not survive a fork, and cuDNN takes seconds over each new shape of
 attention, so the ranks live on from call to call, and only Megatron's process groups are destroyed. With `env`, or with
@@ -132,3 +133,4 @@ def _run(settings, function, *args, ranks=None, env=None, alone=False, **kwargs)
 
 on_gpu = functools.partial(_run, {"MCOMPAT_STRICT": "1"})
 stock_on_gpu = functools.partial(_run, {"MCOMPAT_DISABLE": "all"})
+torch_on_gpu = functools.partial(_run, {"MCOMPAT_STRICT": "1", "MCOMPAT_BACKEND": "torch"})
