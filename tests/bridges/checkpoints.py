@@ -55,7 +55,9 @@ def _model(family, tied, config):
     if isinstance(fields.get("rope_scaling"), str):
         fields["rope_scaling"] = json.loads(fields["rope_scaling"])
     if family != "qwen3_vl":
-        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
+        eager = {"attn_implementation": "eager"} if family == "gemma2" else {}  # SDPA leaves out the cap on scores
+        config = transformers.AutoConfig.for_model(family, **fields)
+        return transformers.AutoModelForCausalLM.from_config(config, **eager)
     fields["rope_scaling"] = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
     tokens = {"image_token_id": IMAGE, "video_token_id": IMAGE + 1, "vision_start_token_id": VISION_START}
     tokens["vision_end_token_id"] = VISION_START + 1

@@ -51,7 +51,10 @@ def test_packed_batches_give_tes_results_for_each_sequence(name, layout):
 
 @pytest.mark.parametrize("name", _PACKED)
 def test_the_bf16_kernels_are_as_exact_as_tes(name):
-    lengths, wide = (300, 1, 77, 134), {"hidden_size": 256, "moe_router_topk": 4} if name == "fused" else {"hidden_size": 256}
+    lengths, wide = (
+        (300, 1, 77, 134),
+        {"hidden_size": 256, "moe_router_topk": 4} if name == "fused" else {"hidden_size": 256},
+    )
     exact = on_gpu(passes, batches.one_by_one, name, "one", (lengths,), **wide)
     theirs = on_gpu(passes, batches.one_by_one, name, "one", (lengths,), **wide, **layers.BF16)
     ours = torch_on_gpu(passes, batches.packed, name, "one", (lengths,), **wide, **layers.BF16)

@@ -5,20 +5,19 @@ Megatron fails on an undefined name or, from 0.20, returns a spec of mock object
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from mcompat.engine import Action, Function, Patch, has_parameter, package_absent, wrap
 from mcompat.errors import UnsupportedError
 from mcompat.patches._declare import on
-from mcompat.patches.backend._targets import EXTENSION, SPECS
+from mcompat.patches.backend._targets import SPECS, is_served
 
 _WITHOUT_TE = package_absent("transformer-engine")
 
 
 def name_remedies(original: Function) -> Function:
     def function(*args: Any, **kwargs: Any) -> Any:
-        if not isinstance(getattr(sys.modules.get(EXTENSION), "TELinear", None), type):
+        if not is_served():
             raise UnsupportedError(
                 "TransformerEngine's layer spec was asked for, and TransformerEngine is not installed. Install it"
                 " (pip install 'transformer-engine[pytorch]'), or set MCOMPAT_BACKEND=torch for the same layers in"

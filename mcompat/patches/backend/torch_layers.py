@@ -18,7 +18,7 @@ from mcompat.engine import Action, Function, Journal, Patch, custom, has_paramet
 from mcompat.engine.selection import TORCH_BACKEND
 from mcompat.patches._declare import on
 from mcompat.patches.attention._shared import Argument
-from mcompat.patches.backend._targets import EXTENSION, SPECS
+from mcompat.patches.backend._targets import EXTENSION, SPECS, is_served
 from mcompat.patches.backend.imports import serve_imports
 from mcompat.versions import installed
 
@@ -48,10 +48,6 @@ def hide_installed(torch: ModuleType, journal: Journal) -> None:
     from mcompat.patches.device.impl import gpu_packages
 
     gpu_packages.install(journal, ("transformer_engine",))
-
-
-def has_mocks(extension: ModuleType) -> bool:
-    return type(extension) is ModuleType
 
 
 def build_again(extension: ModuleType, journal: Journal) -> None:
@@ -139,7 +135,7 @@ PATCH = Patch(
     actions=[
         custom("torch", hide_installed, needed=lambda _: installed("transformer-engine") is not None),
         serve_imports(EXTENSION),
-        custom(EXTENSION, build_again, needed=has_mocks),
+        custom(EXTENSION, build_again, needed=lambda _: not is_served()),
         *(custom(module, hand_over_names, needed=_USES_WRAPPERS, when=on(range_)) for module, range_ in _USERS.items()),
         wrap(f"{EXTENSION}:_get_extra_te_kwargs", check_options, needed=has_parameter("config")),
         custom(_BLOCK, keep_default_norm, needed=lambda block: block.HAVE_TE, when=on("<0.13")),

@@ -17,6 +17,8 @@ FILES = (
     "ignored_config",
     "qwen3_vl_local_layers",
     "qwen3_vl_vision_output",
+    "qwen3_vl_merger",
+    "own_windows",
     "qwen3_vl_rotary",
     "qwen3_vl_loss_mask",
 )

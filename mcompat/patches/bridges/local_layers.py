@@ -6,8 +6,8 @@ their global numbers under expert parallelism. Attention stays causal when it is
 TransformerEngine's does. Before megatron-core 0.18, weights built without initialisation are marked as tensor-parallel
 shards, or the gradient norm would miss them.
 
-Refused: FP8 and other features that need TransformerEngine, and models that are written in terms of its layers, such
-as Gemma 2 and 3.
+With `MCOMPAT_BACKEND=torch` it builds TransformerEngine's spec on the [torch backend](backend.md) instead. So it does on
+the CPU device for the models that need that spec, such as Gemma and gpt-oss. FP8 and its kin are refused.
 
 It can go when megatron-bridge falls back on the local layer spec.
 """
@@ -19,7 +19,8 @@ from functools import partial
 from typing import Any
 
 from mcompat.engine import Function, Patch, all_of, has_parameter, mentions, not_, wrap
-from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, MODELS, megatron_bridge, on_local_layers
+from mcompat.patches.backend._targets import is_served
+from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, MODELS, megatron_bridge, without_te
 
 _CONVERSION = f"{MODELS}.conversion"
 _LOOKUP = f"{_CONVERSION}.mapping_registry:MegatronMappingRegistry.megatron_to_hf_lookup"
@@ -28,8 +29,10 @@ _BEFORE_LOCAL_EXPERTS = megatron_bridge("<0.5")
 
 def build_for_provider(original: Function) -> Function:
     def transformer_engine_layer_spec(config: Any) -> Any:
-        from mcompat.patches.bridges.impl.local_layers import layer_spec
+        from mcompat.patches.bridges.impl.local_layers import layer_spec, takes_backend
 
+        if takes_backend(vars(config)):
+            return original(config)
         config.moe_grouped_gemm = False
         return layer_spec(config.normalization, config.num_moe_experts, config.qk_layernorm)
 
@@ -61,7 +64,7 @@ def name_the_cause(original: Function) -> Function:
         except (AttributeError, NameError, StopIteration, TypeError) as error:
             # Without TransformerEngine, Megatron's wrappers for it are undefined, or are mocks that run dry.
             if isinstance(error, StopIteration) or re.search(r"Mock|name 'TE[A-Z]", str(error)):
-                needs(f"The model that {type(model_provider).__name__} builds")
+                needs(f"The model that {type(model_provider).__name__} builds", layers=not is_served())
             raise
 
     return _create_model
@@ -72,10 +75,13 @@ def build_for_builder(original: Function) -> Function:
         from megatron.training.models.gpt import default_layer_spec
 
         from mcompat.patches._shadow import attribute
-        from mcompat.patches.bridges.impl.local_layers import keep_causal
+        from mcompat.patches.bridges.impl.local_layers import keep_causal, takes_backend
 
         config = self._model_config
-        if config.transformer_layer_spec is not None or config.transformer.transformer_impl != "transformer_engine":
+        chosen = (
+            config.transformer_layer_spec is not None or config.transformer.transformer_impl != "transformer_engine"
+        )
+        if chosen or takes_backend(vars(config.transformer)):
             return original(self, *args, **kwargs)
 
         def local_spec(config: Any, vp_stage: int | None = None) -> Any:
@@ -163,73 +169,92 @@ def number_experts_globally(original: Function) -> Function:
     return _megatron_local_name_to_global
 
 
+def know_backend_version(original: Function) -> Function:
+    """LoRA asks for TransformerEngine's version under sequence parallelism."""
+
+    def version(name: str) -> Any:
+        if name != "transformer-engine" or not is_served():
+            return original(name)
+        from mcompat.patches.backend.impl.package import PACKAGE
+
+        return PACKAGE.__version__
+
+    return version
+
+
 PATCH = Patch(
     id="megatron-bridge-local-layers",
     symptom="NameError: name 'TESpecProvider' is not defined",
     when=MEGATRON_BRIDGE,
     actions=[
         wrap(
+            "megatron.bridge.peft.utils:version",
+            know_backend_version,
+            needed=without_te,
+            confirm=has_parameter("distribution_name"),
+        ),
+        wrap(
             f"{MODELS}.gpt_provider:transformer_engine_layer_spec",
             build_for_provider,
-            needed=on_local_layers,
+            needed=without_te,
             confirm=mentions("get_gpt_layer_with_transformer_engine_spec"),
         ),
         wrap(
             f"{MODELS}.gpt_provider:GPTModelProvider.provide",
             build_blocks,
-            needed=on_local_layers,
+            needed=without_te,
             confirm=mentions("transformer_layer_spec"),
         ),
         wrap(
             f"{MODELS}.model_provider:_create_model",
             name_the_cause,
-            needed=on_local_layers,
+            needed=without_te,
             confirm=has_parameter("model_provider"),
         ),
         wrap(
             f"{MODELS}.gpt.gpt_builder:GPTModelBuilder.build_model",
             build_for_builder,
-            needed=on_local_layers,
+            needed=without_te,
             confirm=mentions("_model_config"),
             when=megatron_bridge(">=0.8"),
         ),
         wrap(
             f"{MODELS}.transformer_config:TransformerConfig.finalize",
             turn_off_fusions,
-            needed=on_local_layers,
+            needed=without_te,
             confirm=mentions("__post_init__"),
         ),
         wrap(
             f"{MODELS}.transformer_config:MLATransformerConfig.finalize",
             turn_off_fusions,
-            needed=on_local_layers,
+            needed=without_te,
             confirm=mentions("__post_init__"),
         ),
         wrap(
             f"{MODELS}.model_provider:_create_model",
             mark_shards,
-            needed=on_local_layers,
+            needed=without_te,
             confirm=has_parameter("model_provider"),
             when={"megatron-core": "<0.18"},
         ),
         wrap(
             f"{_CONVERSION}.param_mapping:get_module_and_param_from_name",
             find_ungrouped,
-            needed=on_local_layers,
+            needed=without_te,
             confirm=has_parameter("param_name"),
         ),
-        wrap(_LOOKUP, fall_back_on_te_names, needed=on_local_layers, confirm=mentions("_compiled_patterns")),
+        wrap(_LOOKUP, fall_back_on_te_names, needed=without_te, confirm=mentions("_compiled_patterns")),
         wrap(
             _LOOKUP,
             prefer_grouped_names,
-            needed=on_local_layers,
+            needed=without_te,
             confirm=mentions("_compiled_patterns"),
             when=_BEFORE_LOCAL_EXPERTS,
         ),
         wrap(
             f"{_CONVERSION}.model_bridge:_megatron_local_name_to_global",
             number_experts_globally,
-            needed=all_of(on_local_layers, not_(mentions(".experts.local_experts."))),
+            needed=all_of(without_te, not_(mentions(".experts.local_experts."))),
             when=_BEFORE_LOCAL_EXPERTS,
         ),
     ],

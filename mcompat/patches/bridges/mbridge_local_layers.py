@@ -3,6 +3,7 @@
 Where TransformerEngine is absent it builds Megatron's own layers, with the fused kernels that are not installed turned
 off. Norms and experts are shown to the bridge under the names that its tables use. Attention stays causal when it is
 given a padding mask, as TransformerEngine's does. FP8 and other features that need TransformerEngine are refused.
+With `MCOMPAT_BACKEND=torch` it builds that spec on the [torch backend](backend.md) instead.
 
 It can go when mbridge has a local layer spec.
 """
@@ -12,7 +13,7 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, mentions, wrap
-from mcompat.patches.bridges._targets import BRIDGE, LLM_BRIDGE, MBRIDGE, on_local_layers
+from mcompat.patches.bridges._targets import BRIDGE, LLM_BRIDGE, MBRIDGE, without_te
 
 
 def build_local(original: Function) -> Function:
@@ -54,21 +55,21 @@ PATCH = Patch(
         wrap(
             "mbridge.core.llm_bridge:get_gpt_decoder_block_spec",
             build_local,
-            needed=on_local_layers,
+            needed=without_te,
             confirm=has_parameter("use_transformer_engine"),
         ),
         wrap(
             f"{LLM_BRIDGE}._build_base_config",
             turn_off_fusions,
-            needed=on_local_layers,
+            needed=without_te,
             confirm=mentions("masked_softmax_fusion"),
         ),
         wrap(
             f"{BRIDGE}.load_weights",
             rename,
-            needed=on_local_layers,
+            needed=without_te,
             confirm=mentions("_weight_name_mapping_mcore_to_hf"),
         ),
-        wrap(f"{BRIDGE}.export_weights", rename, needed=on_local_layers, confirm=mentions("_weight_to_hf_format")),
+        wrap(f"{BRIDGE}.export_weights", rename, needed=without_te, confirm=mentions("_weight_to_hf_format")),
     ],
 )

@@ -67,6 +67,7 @@ DEVICE_INDEX_USERS = (
     "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding",
     "megatron.core.inference.text_generation_controllers.text_generation_controller",
 )
+GEMMA2 = "megatron.bridge.models.gemma.gemma2_provider"
 CORE = {"megatron-core": ""}
 
 PATCH = Patch(
@@ -99,5 +100,7 @@ PATCH = Patch(
             needed=has_parameter("as_numpy"),
             when={"megatron-core": ">=0.12"},
         ),
+        # FlexAttention needs a C++ compiler on CPU, and has no backward pass there.
+        replace(f"{GEMMA2}:_HAVE_FLEX_ATTN", lambda _: False, needed=bool, when={"megatron-bridge": ">=0.6,<0.7"}),
     ],
 )

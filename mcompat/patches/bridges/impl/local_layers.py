@@ -12,12 +12,23 @@ from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 
+from mcompat import _settings
+from mcompat.patches.backend._targets import is_served
 from mcompat.patches.bridges.impl.stand_ins import needs
 
 _TE_FEATURES = (
     *("fp8", "fp4", "tp_comm_overlap", "cpu_offloading", "use_te_activation_func"),
     *("use_transformer_engine_full_layer_spec", "use_transformer_engine_op_fuser"),
 )
+
+
+def takes_backend(settings: Mapping[str, Any]) -> bool:
+    """Whether a model with this config gets the torch backend's layers.
+
+    Unless that is asked for, only the models that the local layers cannot hold do: the others keep their names.
+    """
+    lacks_local = settings.get("layernorm_zero_centered_gamma") or settings.get("softmax_type", "vanilla") != "vanilla"
+    return is_served() and bool(lacks_local or _settings.read("MCOMPAT_BACKEND"))
 
 
 class CausalAttention(DotProductAttention):
@@ -60,6 +71,8 @@ def layer_spec(normalization: str, num_experts: int | None, qk_layernorm: bool) 
 
 def block_spec(config: Any, vp_stage: int | None = None, pp_rank: int | None = None, **arguments: Any) -> Any:
     arguments.update({name: n for name, n in (("vp_stage", vp_stage), ("pp_rank", pp_rank)) if n is not None})
+    if takes_backend(vars(config)):
+        return gpt_layer_specs.get_gpt_decoder_block_spec(config, **{**arguments, "use_transformer_engine": True})
     config.moe_grouped_gemm = False
     arguments.update(use_transformer_engine=False, normalization=config.normalization)
     return keep_causal(gpt_layer_specs.get_gpt_decoder_block_spec(config, **arguments))
@@ -71,6 +84,8 @@ def _lacks(module: str) -> bool:
 
 def unfused(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The changes to a config that turn off the fused kernels which are not installed. Refuses what is no fusion."""
+    if takes_backend(settings):
+        return {"masked_softmax_fusion": False} if _lacks("scaled_masked_softmax_cuda") else {}
     for feature in _TE_FEATURES:
         if settings.get(feature):
             needs(f"{feature}={settings[feature]!r}")

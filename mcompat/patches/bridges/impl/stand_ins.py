@@ -20,8 +20,9 @@ _NEEDS = {
 }
 
 
-def needs(what: str, package: str = "TransformerEngine") -> NoReturn:
-    raise UnsupportedError(f"{what} needs {package}, which is not installed.")
+def needs(what: str, package: str = "TransformerEngine", layers: bool = False) -> NoReturn:
+    remedy = " MCOMPAT_BACKEND=torch serves its layers in plain torch." if layers else ""
+    raise UnsupportedError(f"{what} needs {package}, which is not installed.{remedy}")
 
 
 class _StandIn(type):

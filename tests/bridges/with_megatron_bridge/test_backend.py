@@ -1,0 +1,84 @@
+"""The families that need TransformerEngine's spec, on the torch backend."""
+
+import tempfile
+
+import pytest
+import torch
+
+from mcompat.versions import matches
+from tests.bridges import checkpoints
+from tests.bridges.drivers import (
+    Driver,
+    assert_round_trip,
+    distance,
+    forward,
+    logits,
+    round_trip,
+    run,
+    run_without,
+    start,
+)
+from tests.support.examples import example
+
+_GEMMA = {"tied": True, "sliding_window": 5, "query_pre_attn_scalar": 16}
+FAMILIES = {
+    "gemma2": _GEMMA,
+    "gemma3_text": {**_GEMMA, "num_hidden_layers": 6},
+    "gpt_oss": {"sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+# The cores of the releases that have each.
+_CORES = {"gemma2": "<0.21", "gemma3_text": ">=0.16", "gpt_oss": ">=0.16"}
+PRESENT = [family for family, cores in _CORES.items() if matches(cores)]
+SETTING = {"MCOMPAT_BACKEND": "torch"}
+
+
+@example("megatron-bridge-own-windows", "gemma2", core="<0.19")
+@example("megatron-bridge-qwen3-vl-merger", "qwen3_vl", core=">=0.17,<0.20")
+def weights_of(family):
+    with tempfile.TemporaryDirectory() as folder:
+        saved = checkpoints.save(folder, family, **FAMILIES.get(family, {}))
+        return [parameter.data for parameter in Driver(saved.path).build()[0].parameters()]
+
+
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", PRESENT)
+def test_the_family_gives_transformers_logits(checkpoint, family, tp):
+    saved = checkpoint(family, **FAMILIES[family])
+    assert_round_trip(saved, run(round_trip, saved, tp=tp, ranks=tp))
+
+
+@pytest.mark.core("<0.19")
+def test_gemma_2_is_wrong_as_published(checkpoint):
+    saved = checkpoint("gemma2", **_GEMMA)
+    assert distance(saved, run_without("megatron-bridge-own-windows", logits, saved)) > 0.1
+
+
+@pytest.mark.core(">=0.17")
+def test_the_vision_tower_gives_transformers_logits(checkpoint):
+    saved = checkpoint("qwen3_vl")
+    saved = saved._replace(inputs={**saved.inputs, "position_ids": None})
+    assert_round_trip(saved, [run(round_trip, saved)])
+
+
+def with_lora(checkpoint, tp):
+    """Logits with adapters that depend on their names alone, and without them."""
+    from megatron.bridge.peft.lora import LoRA
+
+    from mcompat.selftest.weights import seed_weights
+
+    start(tp=tp)
+    model = seed_weights(LoRA(dim=4, alpha=8)(Driver(checkpoint.path).build(), training=True)[0])
+    adapted = forward([model], checkpoint.inputs)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "adapter.linear_out" in name:
+                parameter.zero_()
+    return adapted, forward([model], checkpoint.inputs)
+
+
+@pytest.mark.ci("0.16", "0.21")
+def test_lora_under_sequence_parallelism_is_that_of_one_rank(checkpoint):
+    saved = checkpoint("qwen3")
+    adapted, plain = run(with_lora, saved, 1, env=SETTING)
+    assert (adapted - plain).abs().max() > 0.01
+    torch.testing.assert_close(run(with_lora, saved, 2, ranks=2, env=SETTING)[0][0], adapted, atol=1e-4, rtol=0)
