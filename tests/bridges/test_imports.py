@@ -15,7 +15,7 @@ pytestmark = ONCE
 
 def import_unfixed():
     os.environ["MCOMPAT_DEVICE"] = "cpu"
-    mcompat.apply(skip=f"{BRIDGE}-optional-imports")
+    mcompat.apply(skip=f"{BRIDGE}-optional-imports,torch-backend")
     importlib.import_module(BRIDGE.replace("-", "."))
 
 

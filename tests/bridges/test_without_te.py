@@ -1,6 +1,7 @@
 """The bridges on Megatron's own layers."""
 
 import importlib.util
+import os
 import sys
 
 import pytest
@@ -13,7 +14,8 @@ from tests.bridges.drivers import BRIDGE, Driver, distance, error_of, forward, l
 
 def test_symptom(checkpoint):
     with pytest.raises(
-        Exception, match=r"TESpecProvider|name 'TE\w+' is not defined|NoneType|Transformer ?Engine|FusedLayerNorm"
+        Exception,
+        match=r"TESpecProvider|name 'TE\w+' is not defined|NoneType|Transformer ?Engine|transformer_engine|FusedLayerNorm",
     ):
         run_without(f"{BRIDGE}-local-layers,torch-backend", logits, checkpoint("qwen3"))
 
@@ -72,6 +74,7 @@ def test_the_gradient_norm_counts_every_shard(checkpoint):
 def states_with_te(folder):
     sys.path.append(folder)
     mcompat.revert()
+    del os.environ["MCOMPAT_DEVICE"]  # which would hide it
     return {status.id: status.state for status in mcompat.apply(only=[f"{BRIDGE}-local-layers"])}
 
 

@@ -6,8 +6,8 @@ their global numbers under expert parallelism. Attention stays causal when it is
 TransformerEngine's does. Before megatron-core 0.18, weights built without initialisation are marked as tensor-parallel
 shards, or the gradient norm would miss them.
 
-With `MCOMPAT_BACKEND=torch` it builds TransformerEngine's spec on the [torch backend](backend.md) instead. So it does on
-the CPU device for the models that need that spec, such as Gemma and gpt-oss. FP8 and its kin are refused.
+With `MCOMPAT_BACKEND=torch` it builds TransformerEngine's spec on the [torch backend](backend.md) instead. So it does
+on the CPU device for the models that need that spec, such as Gemma and gpt-oss. FP8 and its kin are refused.
 
 It can go when megatron-bridge falls back on the local layer spec.
 """

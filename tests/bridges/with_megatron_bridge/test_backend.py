@@ -44,7 +44,7 @@ def weights_of(family):
 @pytest.mark.parametrize("family", PRESENT)
 def test_the_family_gives_transformers_logits(checkpoint, family, tp):
     saved = checkpoint(family, **FAMILIES[family])
-    assert_round_trip(saved, run(round_trip, saved, tp=tp, ranks=tp))
+    assert_round_trip(saved, run(round_trip, saved, tp=tp, ep=tp if family == "gpt_oss" else 1, etp=1, ranks=tp))
 
 
 @pytest.mark.core("<0.19")

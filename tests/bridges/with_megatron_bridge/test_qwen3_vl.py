@@ -7,6 +7,7 @@ import mcompat
 from mcompat.versions import matches
 from tests.bridges.critics import assert_critic, load_critic
 from tests.bridges.drivers import assert_round_trip, error_of, round_trip, run, run_without
+from tests.support.processes import fresh
 
 on_0_3 = pytest.mark.core("==0.16.*")
 
@@ -30,12 +31,25 @@ def test_critic(checkpoint, tied, stages):
 @on_0_3
 def test_symptom(checkpoint):
     with pytest.raises(mcompat.UnsupportedError, match="Qwen3VLModelProvider builds needs TransformerEngine"):
-        run_without("megatron-bridge-qwen3-vl-local-layers", round_trip, checkpoint("qwen3_vl"))
+        run_without(
+            "megatron-bridge-qwen3-vl-local-layers,torch-backend,te-spec-needs-backend",
+            round_trip,
+            checkpoint("qwen3_vl"),
+        )
 
 
+def without_the_backend(checkpoint):
+    import mcompat.auto  # noqa: F401
+
+    return error_of(round_trip, checkpoint)
+
+
+@pytest.mark.slow
 @pytest.mark.core(">=0.17")
-def test_a_vision_tower_written_for_te_is_refused(checkpoint):
-    assert "vision tower of Qwen3-VL needs TransformerEngine" in run(error_of, round_trip, checkpoint("qwen3_vl"))
+def test_a_vision_tower_written_for_te_needs_the_backend(checkpoint):
+    settings = {"MCOMPAT_DEVICE": "cpu", "MCOMPAT_DISABLE": "torch-backend"}
+    error = fresh(without_the_backend, checkpoint("qwen3_vl"), env=settings, distributed=True)
+    assert "vision tower of Qwen3-VL needs TransformerEngine, which is not installed. MCOMPAT_BACKEND=torch" in error
 
 
 if matches(">=5", "transformers"):
