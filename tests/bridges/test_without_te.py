@@ -15,7 +15,7 @@ from tests.bridges.drivers import BRIDGE, Driver, distance, error_of, forward, l
 def test_symptom(checkpoint):
     with pytest.raises(
         Exception,
-        match=r"TESpecProvider|name 'TE\w+' is not defined|NoneType|Transformer ?Engine|transformer_engine|FusedLayerNorm",
+        match=r"TESpecProvider|name 'TE\w+' is not defined|NoneType|[Tt]ransformer.?[Ee]ngine|FusedLayerNorm",
     ):
         run_without(f"{BRIDGE}-local-layers,torch-backend", logits, checkpoint("qwen3"))
 
