@@ -35,6 +35,7 @@ CASES = {
     "grouped experts": ({**EXPERTS, "moe_grouped_gemm": True}, {}, "experts"),
     "fused permute": ({**EXPERTS, "moe_grouped_gemm": True, "moe_permute_fusion": True}, {}, "experts"),
     "fp32 router": ({**EXPERTS, "moe_router_dtype": "fp32"}, {}, "experts"),
+    "fp32 router, fused permute": ({**EXPERTS, "moe_router_dtype": "fp32", "moe_permute_fusion": True}, {}, "experts"),
     "shared expert": (SHARED, {}, None),
     "gated shared expert": ({**SHARED, "moe_shared_expert_gate": True}, {}, None),
     "fp8": ({"fp8": "hybrid"}, {}, "dense"),
@@ -129,3 +130,19 @@ def master_weights(remainders):
 @pytest.mark.parametrize(("remainders", "dtype"), [(True, torch.int16), (False, torch.float32)])
 def test_master_weights_are_kept_as_asked(remainders, dtype):
     assert on_gpu(master_weights, remainders) == {dtype}
+
+
+def block_and_its_layers_in_fp8():
+    from megatron.core.fp8_utils import get_fp8_context
+
+    models.initialize()
+    first, second = (layers.build(**layers.BF16, fp8="hybrid").decoder for _ in range(2))
+    given = hidden = torch.randn(64, 2, 128, dtype=torch.bfloat16, device="cuda")
+    with get_fp8_context(second.config):  # as a framework's own block does
+        for layer in second.layers:
+            hidden, _ = layer(hidden, None)
+    return first(given, None).detach().cpu(), second.final_layernorm(hidden).detach().cpu()
+
+
+def test_a_frameworks_fp8_context_is_the_blocks_own():
+    assert torch.equal(*on_gpu(block_and_its_layers_in_fp8))

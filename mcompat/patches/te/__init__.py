@@ -3,6 +3,7 @@
 FILES = (
     "names",
     "fused_rope",
+    "last_padding",
     "precision_aware",
     "low_precision",
 )

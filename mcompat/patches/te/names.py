@@ -9,9 +9,9 @@ PATCHES = [
     Patch(
         id="fp8-helpers",
         symptom="ModuleNotFoundError: No module named 'megatron.core.fp8_utils'",
-        doc="""`fp8_utils` and `enums.Fp8Recipe` exist from 0.12. Without FP8, `get_fp8_context` and
-        `correct_amax_history_if_needed` have nothing to do, as on later releases. The first refuses a config with FP8
-        on, and the second FP8 parameters on TransformerEngine 1.x.""",
+        doc="""`fp8_utils` and `enums.Fp8Recipe` exist from 0.12. `get_fp8_context` gives the context that 0.11's
+        own block uses. `correct_amax_history_if_needed` has nothing to do, and refuses FP8 parameters on
+        TransformerEngine 1.x.""",
         when=on(">=0.11,<0.12"),
         actions=[
             backported_module("fp8_utils", {"te.fp8_utils": _FP8}),

@@ -1,4 +1,4 @@
-"""The functions of `fp8_utils`, for a model without FP8."""
+"""The functions of `fp8_utils`, for 0.11, whose only FP8 recipe is delayed scaling."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mcompat.engine import refuse
+from mcompat.versions import installed
 
 
 def correct_amax_history_if_needed(model: Iterable[torch.nn.Module]) -> None:
@@ -21,7 +22,17 @@ def correct_amax_history_if_needed(model: Iterable[torch.nn.Module]) -> None:
 
 
 def get_fp8_context(config: Any, layer_no: int = -1, is_init: bool = False) -> Any:
-    """An empty context, which is what every release returns when FP8 is off."""
-    if config.fp8:
-        refuse(f"get_fp8_context() with fp8={config.fp8!r}", since="0.12")
-    return contextlib.nullcontext()
+    """What 0.11's own block runs its layers in. That release has no FP8 parameters, so building needs no context."""
+    if not config.fp8 or is_init:
+        return contextlib.nullcontext()
+    if not installed("transformer-engine"):
+        refuse(f"get_fp8_context() with fp8={config.fp8!r}", why="it needs TransformerEngine")
+    from megatron.core import parallel_state
+    from megatron.core.extensions.transformer_engine import TEDelayedScaling
+    from transformer_engine.common.recipe import Format
+    from transformer_engine.pytorch import fp8_autocast
+
+    recipe = TEDelayedScaling(config, Format[config.fp8.upper()], (False, False, not config.fp8_wgrad))
+    shared = parallel_state.model_parallel_is_initialized()
+    group = parallel_state.get_amax_reduction_group(True, config.tp_only_amax_red) if shared else None
+    return fp8_autocast(enabled=True, fp8_recipe=recipe, fp8_group=group)
