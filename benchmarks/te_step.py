@@ -1,13 +1,14 @@
 """What the patches cost a training step on TransformerEngine: `python benchmarks/te_step.py`, on a GPU that has it.
 
 One process holds two equal models, one built with the patches and one without. They take turns, and the patches go on
-and off between the turns. The ratio is the median over the rounds, shown with its quartiles.
+and off between the turns. A turn counts its fastest step; the ratio is the median over the rounds, with quartiles.
 """
 
 from __future__ import annotations
 
 import argparse
-import statistics
+import gc
+import os
 import sys
 import time
 import warnings
@@ -69,7 +70,7 @@ def variant(skip: list[str], sequences: int) -> Callable[[], float]:
     def turn() -> float:
         mcompat.revert()
         mcompat.apply(skip=skip)
-        return statistics.median(step() for _ in range(5))
+        return min(step() for _ in range(6))  # the host only ever adds time
 
     return turn
 
@@ -85,6 +86,8 @@ def main() -> None:
         sys.exit("this benchmark needs a GPU and TransformerEngine")
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     with_, without = variant([], args.sequences), variant(every_patch, args.sequences)
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ
+    gc.freeze()
     print(torch.cuda.get_device_name(), layers.describe())
     report("training step", in_turns(without, with_, args.rounds), 1.01)
     torch.distributed.destroy_process_group()

@@ -66,6 +66,17 @@ def test_context_parallelism(folder):
     assert_rises(rewards)
 
 
+if BRIDGE == "megatron-bridge":
+
+    @pytest.mark.slow
+    @pytest.mark.core(">=0.17")  # megatron-bridge 0.3 has no context parallelism for it
+    def test_qwen3_vl_with_images_under_context_parallelism(tmp_path):
+        options = ("--steps=10", "--batch=32", "--lr=1e-2", "--epochs=2", "--cp=2")
+        gaps, rewards = ppo("--model", save_policy(tmp_path, "qwen3_vl"), *options, processes=2)
+        assert max(gaps) < 1e-4
+        assert_rises(rewards)
+
+
 def test_it_is_short_and_has_no_version_branch():
     text = EXAMPLE.read_text()
     assert len(text.splitlines()) < 200

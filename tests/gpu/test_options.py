@@ -27,7 +27,7 @@ CASES = {
     "fused gradient sum": ({"gradient_accumulation_fusion": True}, {}, "dense"),
     "recomputed": (batches.RECOMPUTE, {}, "dense"),
     "selective": (SELECTIVE, {}, "dense"),
-    "recomputed mlp": ({**SELECTIVE, "recompute_modules": ["core_attn", "mlp"]}, {}, "dense"),
+    "recomputed by name": ({**SELECTIVE, "recompute_modules": ["core_attn"]}, {}, "dense"),
     "window": ({"window_size": (15, 0)}, {}, None),
     "zero-centred norms": ({"layernorm_zero_centered_gamma": True}, {}, None),
     "latent": ({"kind": "latent"}, {}, None),

@@ -26,6 +26,9 @@ def expected(kind, interleaved=False, lengths=LENGTHS):
 
 
 def packed(kind, ranks, lengths=LENGTHS, count_padding=True, **fields):
+    from megatron.core.config import set_experimental_flag
+
+    set_experimental_flag(True)  # 0.13 asks for it before it fuses latent attention's rope
     models.initialize(context_parallel_size=ranks)
     model = layers.build(kind, context_parallel_size=ranks, **FP16, **fields)
     return batches.packed(model, lengths, 4, count_padding=count_padding)

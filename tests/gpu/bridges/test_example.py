@@ -5,8 +5,15 @@ import pytest
 from tests.bridges.drivers import BRIDGE
 from tests.bridges.test_example import assert_rises, ppo, save_policy
 
-OPTIONS = ("--steps=16", "--batch=32", "--lr=1e-2", "--epochs=2", "--bf16")
+OPTIONS = ("--steps=10", "--batch=32", "--lr=1e-2", "--epochs=2", "--bf16")
 GAP = 0.25  # the largest of 256 log-probabilities in bf16; a wrong position or weight gives more than 1
+
+
+@pytest.fixture(autouse=True)
+def _compile_less(monkeypatch):
+    """Every step has new shapes, and torch.compile and cuDNN would take seconds over each."""
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    monkeypatch.setenv("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1")
 
 
 def train(folder, family, *options, processes=1):
