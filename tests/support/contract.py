@@ -24,7 +24,6 @@ from mcompat.patches.manifest import PATCHES
 from mcompat.versions import Installed, installed, matches
 from mcompat.versions.table import CORE, CORE_RELEASES
 from tests.support import examples, models
-from tests.support.not_yet import NOT_YET
 from tests.support.processes import fresh
 
 _EVERYTHING = Selection(defaults=True, named=frozenset(patch.id for patch in PATCHES))
@@ -99,22 +98,26 @@ def _wrappers():
 
 
 @contextlib.contextmanager
-def _watching(functions):
-    """Yields a list that is filled once one of `functions` has been called."""
-    for function in functions:
-        function.__code__ = function.__code__.replace()  # wrappers from one factory share their code
-    watched, calls = {id(function.__code__) for function in functions}, []
+def _watching(wrappers, reached):
+    """Add to `reached` each patch that has one of its `wrappers` called."""
+    owners = {}
+    for id_, functions in wrappers.items():
+        for function in functions:
+            function.__code__ = function.__code__.replace()  # wrappers from one factory share their code
+            owners[id(function.__code__)] = id_
+    waiting = set(owners.values())
 
-    def on_event(frame, event, argument):
-        if id(frame.f_code) in watched:
-            calls.append(frame.f_code)
-            sys.setprofile(None)
+    def on_call(frame, event, argument):
+        if id_ := owners.get(id(frame.f_code)):
+            reached.add(id_)
+            if waiting <= reached:
+                sys.settrace(None)
 
-    sys.setprofile(on_event if watched else None)
+    sys.settrace(on_call if waiting else None)
     try:
-        yield calls
+        yield
     finally:
-        sys.setprofile(None)
+        sys.settrace(None)
 
 
 def _run_example(example, compiled=False):
@@ -128,23 +131,30 @@ def _run_example(example, compiled=False):
 
 
 def _examples(ids):
-    states = _states()
-    return [(id_, example) for id_ in ids if states[id_][0] == "applied" for example in examples.of(id_)]
+    """Each example of an applied patch, with the patches that it serves."""
+    states, served = _states(), defaultdict(list)
+    for id_ in ids:
+        for example in examples.of(id_) if states[id_][0] == "applied" else ():
+            served[example].append(id_)
+    return served.items()
 
 
-def _run_examples(ids):
-    return {(id_, example.name): _run_example(example) for id_, example in _examples(ids)}
+def _run_examples(ids, compiled=False):
+    results = {}
+    for example, served in _examples(ids):
+        if example.compiles or not compiled:
+            results |= dict.fromkeys(((id_, example.name) for id_ in served), _run_example(example, compiled))
+    return results
 
 
 def _first_run(ids, findings):
     """Also requires of each patch that wraps a function a call that reaches a wrapper of its own."""
     results, reached, wrappers = {}, set(), _wrappers()
-    for id_, example in _examples(ids):
-        with _watching(wrappers[id_]) as calls:
-            results[id_, example.name] = _run_example(example)
-        reached.update([id_] if calls else [])
+    for example, served in _examples(ids):
+        with _watching({id_: wrappers[id_] for id_ in served}, reached):
+            results |= dict.fromkeys(((id_, example.name) for id_ in served), _run_example(example))
     for id_ in ids:
-        if wrappers[id_] and id_ not in reached and id_ not in NOT_YET:
+        if wrappers[id_] and id_ not in reached:
             names = ", ".join(dict.fromkeys(wrapper.__qualname__ for wrapper in wrappers[id_]))
             findings[id_].append(f"no @example({id_!r}) calls any of {names}: see docs/contributing.md")
     return results
@@ -229,8 +239,7 @@ def _early(ids, folder, to_compile):
             findings[id_].append(f"early import: {states[id_]} {blocked or ''}")
     results = _first_run(ids, findings)
     _compare(findings, "early import", results, results)
-    compiled = {(id_, each.name): _run_example(each, True) for id_, each in _examples(to_compile) if each.compiles}
-    _compare(findings, "compiled", results, compiled)
+    _compare(findings, "compiled", results, _run_examples(to_compile, compiled=True))
     _check_installed_objects(findings)
 
     before = _edits()

@@ -29,11 +29,13 @@ class _Example:
         return torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), result)
 
 
-def example(patch_id, /, *args, core="", **kwargs):
-    """Register `function(*args, **kwargs)` as a call of this patch, on the releases in the range `core`."""
+def example(patch_ids, /, *args, core="", **kwargs):
+    """Register `function(*args, **kwargs)` as a call of these patches, on the releases in the range `core`."""
 
     def register(function):
-        _examples[patch_id].append(_Example(functools.partial(function, *args, **kwargs), core))
+        one = _Example(functools.partial(function, *args, **kwargs), core)
+        for patch_id in patch_ids.split():
+            _examples[patch_id].append(one)
         return function
 
     return register

@@ -3,9 +3,11 @@
 import pytest
 
 from mcompat.errors import UnsupportedError
+from tests.support.examples import example
 from tests.support.processes import patched, stock
 
 
+@example("save-strategy-version", 1)
 def save_strategy(version):
     from megatron.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
 

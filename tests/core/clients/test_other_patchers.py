@@ -10,9 +10,18 @@ import torch
 import mcompat
 from mcompat.engine.selection import CPU_DEVICE
 from tests.core.clients import patchers
-from tests.core.contract.examples import EXAMPLES
-from tests.support import models
+from tests.support import examples, models
 from tests.support.processes import patched
+
+# Their examples take milliseconds, and are run some sixty times.
+_IN_A_MODEL = (
+    "forward-unused-keywords",
+    "rotary-keywords",
+    "packed-attention",
+    "moe-router-dtype",
+    "pp-rank",
+    "roll-tensor",
+)
 
 
 class Scene:
@@ -21,6 +30,7 @@ class Scene:
     def __init__(self):
         from mcompat._api import ENGINE
 
+        examples.load("core/contract")
         models.initialize()
         self.slots, self.published, self.ids = {}, {}, set()
         for step in ENGINE.ledger.current():
@@ -34,6 +44,9 @@ class Scene:
                     self.slots[target], self.published[target] = (edit.owner, edit.name), published
                     self.ids.add(step.patch.id)
         assert self.ids
+        self.examples = list(
+            dict.fromkeys(example for id_ in _IN_A_MODEL if id_ in self.ids for example in examples.of(id_))
+        )
         self.fixes, self.results = self._fixes(), self._results()
 
     def _layers(self, target):
@@ -52,14 +65,11 @@ class Scene:
         )
 
     def _results(self):
-        from megatron.core import tensor_parallel
-
         results = {}
-        for id_ in sorted(self.ids & EXAMPLES.keys()):
+        for example in self.examples:
+            models.initialize()
             torch.manual_seed(0)
-            tensor_parallel.model_parallel_cuda_manual_seed(0)
-            function, args, kwargs = EXAMPLES[id_]()
-            results[id_] = repr(function(*args, **kwargs))
+            results[example.name] = repr(example.run(compiled=False))
         return results
 
     def changes(self, style):

@@ -6,9 +6,11 @@ import inspect
 import pytest
 import torch
 
+from tests.support.examples import example
 from tests.support.processes import patched, stock
 
 
+@example("main-grad-attr-flag")
 def gradient_attribute():
     find = importlib.import_module("megatron.core.distributed.finalize_model_grads")._get_main_grad_attr
     plain, buffered = torch.ones(1), torch.ones(1)

@@ -1,5 +1,7 @@
 """Which tokens count towards the expert bias."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -21,6 +23,18 @@ def tokens_counted(tokens):
 @pytest.mark.parametrize("tokens", [4, 6])
 def test_padding_does_not_count_towards_the_expert_bias(tokens):
     assert patched(tokens_counted, tokens) == [tokens - 1, tokens - 1, 0, 0]
+
+
+def warnings_after_two_calls(tokens):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        tokens_counted(tokens), tokens_counted(tokens)
+    return sum("'expert-bias-padding-mask' corrects this run" in str(each.message) for each in caught)
+
+
+@pytest.mark.core(">=0.16,<0.20")
+def test_it_warns_once_and_only_where_stock_would_run_and_be_wrong():
+    assert [patched(warnings_after_two_calls, tokens) for tokens in (4, 6)] == [1, 0]
 
 
 @pytest.mark.core(">=0.16,<0.20")

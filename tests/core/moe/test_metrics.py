@@ -6,9 +6,11 @@ import torch
 from mcompat.errors import UnsupportedError
 from mcompat.versions import matches
 from tests.support import models
+from tests.support.examples import example
 from tests.support.processes import patched, stock
 
 
+@example("moe-metrics-arguments", mtp_num_layers=None, num_moe_layers=None)
 def moe_metrics(**arguments):
     from megatron.core.transformer.moe import moe_utils
 

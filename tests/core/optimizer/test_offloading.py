@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 
+from tests.support.examples import example
 from tests.support.processes import patched, stock
 
 
+@example("offload-fp32-parameters", True)
 def offloaded_steps(interrupt):
     """A bf16 and an fp32 parameter after two steps; with `interrupt`, the second is taken by a new optimizer."""
     from megatron.core.optimizer.cpu_offloading.hybrid_optimizer import HybridDeviceOptimizer

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from tests.support.examples import example
 from tests.support.processes import patched, stock
 
 
@@ -19,6 +20,7 @@ def test_the_removed_argument_keeps_its_default_and_nothing_else_changes():
     assert patched(parsed) == {**published, "moe_use_legacy_grouped_gemm": "False"}
 
 
+@example("training-args-legacy-grouped-gemm training-args-wandb-run-id", "--wandb-run-id")
 def with_own_flag(flag):
     from megatron.training.arguments import parse_args
 

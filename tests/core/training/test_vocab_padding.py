@@ -2,11 +2,13 @@ from argparse import Namespace
 
 import pytest
 
+from tests.support.examples import example
 from tests.support.processes import patched, stock
 
 ARGUMENTS = Namespace(make_vocab_size_divisible_by=128, tensor_model_parallel_size=2, rank=0)
 
 
+@example("vocab-padding-args", ARGUMENTS)
 def pad(*args, **kwargs):
     from megatron.core.tokenizers.utils.build_tokenizer import vocab_size_with_padding
 

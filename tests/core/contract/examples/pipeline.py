@@ -4,8 +4,7 @@ from tests.support import models
 from tests.support.examples import example
 
 
-@example("pp-rank")
-@example("vp-stage")
+@example("pp-rank vp-stage")
 def offset_of_another_chunk():
     from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
