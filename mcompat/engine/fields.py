@@ -190,9 +190,11 @@ def _taking_fields(original: Function) -> Function:
             del kwargs[field.name]
         if fields:
             state[_GIVEN] = tuple(dict.fromkeys([*_given_names(self), *(field.name for field in fields)]))
-        vars(self).update(state)
+        for name, value in state.items():
+            vars(self)[name] = value
         original(self, *args, **kwargs)
-        vars(self).update(state | vars(self))  # pydantic's constructor starts a new `__dict__`
+        if fields and not _given_names(self):  # pydantic's constructor starts a new `__dict__`
+            vars(self).update(state)
         for field in fields:
             if field.then:
                 field.then(self, getattr(self, field.name))

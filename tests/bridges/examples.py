@@ -17,7 +17,7 @@ def _saved(family):
         return folder, checkpoints.save(folder.name, family, tied=True)
 
 
-@example("megatron-bridge-qwen3-vl-local-layers megatron-bridge-qwen3-vl-vision-output", "qwen3_vl", core="==0.16.*")
+@example("megatron-bridge-qwen3-vl-vision-output", "qwen3_vl", core="==0.16.*")
 @example(
     "mbridge-strict-loading mbridge-tied-embeddings mbridge-local-layers mbridge-llama-rope-scaling"
     " mbridge-shared-expert-gate mbridge-rope-theta mbridge-router-normalization mbridge-ignored-config"
@@ -31,3 +31,11 @@ def logits_and_export(family):
     driver = Driver(saved.path)
     chunks = driver.build()
     return forward(chunks, saved.inputs), export(driver, chunks)
+
+
+@example("megatron-bridge-qwen3-vl-local-layers")
+def attention_of_qwen3_vl():
+    from megatron.bridge.models.qwen_vl import qwen3_vl_provider
+
+    spec = qwen3_vl_provider.get_gpt_layer_with_transformer_engine_spec(qk_layernorm=True)
+    return spec.submodules.self_attention.submodules.core_attention.__name__

@@ -16,10 +16,11 @@ from mcompat.engine.patch import Probe
 from mcompat.patches.bridges._targets import MBRIDGE, MEGATRON_BRIDGE, MODELS, megatron_bridge, without_te
 
 _MAMBA_KERNELS = "megatron.core.inference.contexts.attention_context.triton.tensor_ops"
+_OPTIONAL = ("transformer_engine", "modelopt", "triton", "megatron.core.post_training.modelopt")
 
 
 def imports_any(module: object) -> bool:
-    return any(imports(package)(module) for package in ("transformer_engine", "modelopt", "triton"))
+    return any(imports(package)(module) for package in _OPTIONAL)
 
 
 def stand_ins(module: str, when: dict[str, str] | None = None, needed: Probe = without_te) -> Action:

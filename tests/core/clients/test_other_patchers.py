@@ -2,7 +2,9 @@
 
 import collections
 import inspect
+import sys
 from types import FunctionType, ModuleType
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +26,13 @@ _IN_A_MODEL = (
 )
 
 
+def _steps_aside(step):
+    """Some patches rely on Megatron's own code, and leave another tool's function alone."""
+    [edit] = step.journal.edits
+    with mock.patch.object(edit.owner, edit.name, patchers.bare_wrapper(edit.old)):
+        return bool(step.action.needed) and not step.action.needed(sys.modules[step.action.module])
+
+
 class Scene:
     """The wrapped targets of this release, and how they behave with mcompat alone."""
 
@@ -39,8 +48,7 @@ class Scene:
                 prefix = "" if isinstance(edit.owner, ModuleType) else f"{edit.owner.__module__}."
                 target = f"{prefix}{edit.owner.__name__}.{edit.name}"
                 published = inspect.unwrap(edit.new)
-                # A wrapper with no closure never calls the original, and so steps aside for another tool's function.
-                if type(edit.new) is FunctionType and edit.new.__closure__ and type(published) is FunctionType:
+                if type(edit.new) is FunctionType and type(published) is FunctionType and not _steps_aside(step):
                     self.slots[target], self.published[target] = (edit.owner, edit.name), published
                     self.ids.add(step.patch.id)
         assert self.ids

@@ -24,7 +24,7 @@ def logits_with_every_keyword():
 
 
 @example(
-    "without-apex-fusion layer-spec-keywords partial-specs gated-fc1-stride spec-normalization mtp-names"
+    "without-apex-fusion layer-spec-keywords gated-fc1-stride spec-normalization mtp-names"
     " torch-norm-sequence-parallel group-bundle-keywords own-layer-keywords context-parallel-attention"
     " picklable-config recompute-modules recompute-helpers vp-stage-required global-virtual-rank"
 )
@@ -39,7 +39,7 @@ def gradient_of_a_model_built_with_every_releases_keywords():
     return model.output_layer.weight.grad, model.decoder.layers[0].mlp.linear_fc1.weight.partition_stride
 
 
-@example("shared-expert-gate router-keywords sequential-expert-width")
+@example("partial-specs shared-expert-gate router-keywords sequential-expert-width")
 def experts_with_a_gated_shared_one():
     shared = {"moe_shared_expert_intermediate_size": 8, "moe_shared_expert_gate": True}
     experts = {"num_moe_experts": 2, "moe_ffn_hidden_size": 8, "moe_token_dispatcher_type": "alltoall"}

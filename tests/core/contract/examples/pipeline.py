@@ -12,6 +12,13 @@ def offset_of_another_chunk():
     return get_transformer_layer_offset, (config,), {"vp_stage": 1, "pp_rank": 1}
 
 
+@example("vp-stage", core=">=0.13")
+def offset_of_the_prediction_layers():
+    from megatron.core.transformer.multi_token_prediction import get_mtp_layer_offset
+
+    return get_mtp_layer_offset(models.config(), vp_stage=0)
+
+
 @example("roll-tensor")
 def filled_roll():
     from megatron.core.transformer.multi_token_prediction import roll_tensor

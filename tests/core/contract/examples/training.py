@@ -1,3 +1,4 @@
+import multiprocessing
 import tempfile
 
 import numpy as np
@@ -17,7 +18,10 @@ from tests.support.examples import example
 )
 def losses_around_a_save_and_a_resume():
     from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
 
+    if getattr(filesystem_async, "_results_queue", True) is None:  # Megatron would spawn it, and import torch again
+        filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
     ddp, optimizer = training.wrap(models.gpt(models.config(num_layers=1)), distributed_optimizer=True)
 
     def state(**options):
@@ -53,4 +57,4 @@ def size_of_one_written_item():
     tensor = torch.ones(2)
     [item] = default_planner.create_default_local_save_plan({"weight": tensor}, True).items
     with tempfile.TemporaryFile() as stream:
-        return filesystem_async._write_item(stream, tensor, item, "key").length
+        return filesystem_async._write_item(stream, tensor, item, "key").size_in_bytes
