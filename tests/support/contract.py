@@ -22,12 +22,19 @@ from mcompat.engine.selection import CPU_DEVICE, Selection
 from mcompat.engine.signatures import unbound
 from mcompat.patches.manifest import PATCHES
 from mcompat.versions import Installed, installed, matches
+from mcompat.versions.locate import find_spec
 from mcompat.versions.table import CORE, CORE_RELEASES
 from tests.support import examples, models
 from tests.support.processes import fresh
 
 _EVERYTHING = Selection(defaults=True, named=frozenset(patch.id for patch in PATCHES))
-_ACTIONS = {d.status.id: list(d.actions) for d in plan(PATCHES, _EVERYTHING, installed) if d.actions}
+# Wheels hold megatron.training only from 0.17.
+_ABSENT = () if find_spec("megatron.training") else ("megatron.training",)
+_ACTIONS = {
+    decision.status.id: actions
+    for decision in plan(PATCHES, _EVERYTHING, installed)
+    if (actions := [action for action in decision.actions if not action.module.startswith(_ABSENT)])
+}
 
 
 def patch_ids(package=None):
