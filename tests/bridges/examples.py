@@ -19,7 +19,7 @@ def _saved(family):
 
 @example("megatron-bridge-qwen3-vl-vision-output", "qwen3_vl", core="==0.16.*")
 @example(
-    "mbridge-strict-loading mbridge-tied-embeddings mbridge-local-layers mbridge-llama-rope-scaling"
+    "cpu-device mbridge-strict-loading mbridge-tied-embeddings mbridge-local-layers mbridge-llama-rope-scaling"
     " mbridge-shared-expert-gate mbridge-rope-theta mbridge-router-normalization mbridge-ignored-config"
     " megatron-bridge-strict-loading megatron-bridge-load-arguments megatron-bridge-local-layers"
     " megatron-bridge-tied-critic megatron-bridge-rope-theta megatron-bridge-head-dim"

@@ -16,7 +16,13 @@ from mcompat.engine.patch import Probe
 from mcompat.patches.bridges._targets import MBRIDGE, MEGATRON_BRIDGE, MODELS, megatron_bridge, without_te
 
 _MAMBA_KERNELS = "megatron.core.inference.contexts.attention_context.triton.tensor_ops"
-_OPTIONAL = ("transformer_engine", "modelopt", "triton", "megatron.core.post_training.modelopt")
+_OPTIONAL = (
+    "transformer_engine",
+    "modelopt",
+    "triton",
+    "megatron.core.post_training.modelopt",
+    "megatron.core.extensions.transformer_engine",
+)
 
 
 def imports_any(module: object) -> bool:
