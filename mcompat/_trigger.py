@@ -33,7 +33,8 @@ class _Trigger:
 
 def _on_new_folder(path: str) -> "Any":
     """A path hook, which puts the trigger back if another tool has restored sys.meta_path or gone ahead of it."""
-    if _waiting is not None and sys.meta_path[0] is not _waiting:
+    first: object = sys.meta_path[0]
+    if _waiting is not None and first is not _waiting:
         if set(path.split(os.sep)).intersection(_waiting.packages):
             return _start(_waiting.device_only).finder.in_folder(path)
         wait_for_import(_waiting.device_only)

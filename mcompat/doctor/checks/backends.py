@@ -10,6 +10,7 @@ from mcompat.doctor.checks import transformer_engine
 from mcompat.doctor.checks.ascend import uses_mindspeed
 from mcompat.doctor.environment import BACKENDS, MCORE_BRIDGE, TRANSFORMER_ENGINE, Environment
 from mcompat.doctor.records import Finding
+from mcompat.patches.manifest import PATCHES
 from mcompat.versions.locate import find_spec
 from mcompat.versions.table import CORE
 
@@ -24,6 +25,11 @@ class Need(NamedTuple):
     refused_by: str = ""  # without this patch it does not fail, and does nothing
 
 
+def _rescued(option: str, backends: tuple[str, ...], patch_id: str) -> Need:
+    [range_] = (patch.when[CORE] for patch in PATCHES if patch.id == patch_id)
+    return Need(option, backends, range_, patch_id)
+
+
 _TE, _APEX, _FLASH, _TRITON = ((name,) for name in BACKENDS)
 
 NEEDS = (
@@ -33,15 +39,15 @@ NEEDS = (
     Need("apply_rope_fusion", _TE + _APEX, "<0.14"),
     Need("apply_rope_fusion", _TE, ">=0.14"),
     Need("moe_permute_fusion", _TE),
-    Need("context_parallel_size > 1", _TE, patch="context-parallel-attention"),
-    Need("packed_seq_params", _TE, patch="packed-attention"),
-    Need("sequence_parallel", _TE + _APEX, patch="torch-norm-sequence-parallel"),
-    Need("num_moe_experts", _TE, ">=0.13,<0.17", "moe-router-without-te"),
-    Need("use_distributed_optimizer", _TE, ">=0.12,<0.13", "distributed-optimizer-without-te"),
-    Need("gradient_accumulation_fusion", _APEX, patch="without-apex-fusion"),
+    _rescued("context_parallel_size > 1", _TE, "context-parallel-attention"),
+    _rescued("packed_seq_params", _TE, "packed-attention"),
+    _rescued("sequence_parallel", _TE + _APEX, "torch-norm-sequence-parallel"),
+    _rescued("num_moe_experts", _TE, "moe-router-without-te"),
+    _rescued("use_distributed_optimizer", _TE, "distributed-optimizer-without-te"),
+    _rescued("gradient_accumulation_fusion", _APEX, "without-apex-fusion"),
     Need("flash_decode", _FLASH),
     Need("Mamba layers", _TRITON),
-    Need("importing GPTModel", _TRITON, ">=0.18", "without-triton"),
+    _rescued("importing GPTModel", _TRITON, "without-triton"),
 )
 
 _APEX_SOURCE = "git+https://github.com/NVIDIA/apex"
