@@ -1,9 +1,9 @@
-"""PPO with a Megatron actor and critic, and a transformers model as the rollout engine.
+"""PPO with a Megatron actor and critic, and vLLM, SGLang or transformers as the rollout engine.
 
-    torchrun --nproc-per-node 1 examples/ppo.py --bridge mbridge
+    torchrun --nproc-per-node 1 examples/ppo.py --bridge mbridge --engine vllm
 
-Each token of a reply earns 1 if it contains the letter "e". More processes add data parallelism, or with `--cp`
-context parallelism. Qwen3-VL, through megatron-bridge, gets a picture with each prompt.
+Each token of a reply earns 1 if it contains the letter "e". More processes add data parallelism, or with `--tp` and
+`--cp` tensor and context parallelism. Qwen3-VL, through megatron-bridge and transformers, gets pictures too.
 """
 
 import argparse
@@ -16,25 +16,28 @@ if not torch.cuda.is_available():
 
 import mcompat.auto  # isort: skip
 
+from huggingface_hub import snapshot_download
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from ppo_batch import PackedBatch, log_probs
-from ppo_prompts import make_prompts, sees
+from ppo_batch import PackedBatch
+from ppo_engines import ENGINES
+from ppo_prompts import PROMPTS
 from rich.console import Console
 from rich.progress import track
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoTokenizer
+
+from mcompat.rollout import check_agreement, sync_weights
 
 CLIP, DISCOUNT = 0.2, 0.3
 
 
 def load_with_mbridge(name, dtype, hooks):
-    """The model, and a function that streams its weights under Hugging Face names."""
     from mbridge import AutoBridge
 
     bridge = AutoBridge.from_pretrained(name, dtype=dtype)
     chunks = bridge.get_model(name, bf16=dtype == torch.bfloat16, post_model_creation_callbacks=hooks)
-    return chunks[0], lambda: bridge.export_weights(chunks)
+    return chunks[0], bridge
 
 
 def load_with_megatron_bridge(name, dtype, hooks):
@@ -43,13 +46,15 @@ def load_with_megatron_bridge(name, dtype, hooks):
     bridge = AutoBridge.from_hf_pretrained(name)
     provider = bridge.to_megatron_provider()
     provider.params_dtype, provider.bf16, provider.fp16 = dtype, dtype == torch.bfloat16, False
+    provider.tensor_model_parallel_size = parallel_state.get_tensor_model_parallel_world_size()
+    provider.sequence_parallel = provider.tensor_model_parallel_size > 1
     provider.context_parallel_size = parallel_state.get_context_parallel_world_size()
     provider.calculate_per_token_loss = True  # Qwen3-VL demands it under context parallelism
     for hook in hooks:
         provider.register_pre_wrap_hook(hook, prepend=True)
     provider.finalize()
     chunks = provider.provide_distributed_model(wrap_with_ddp=False)
-    return chunks[0], lambda: bridge.export_hf_weights(chunks, show_progress=False)
+    return chunks[0], bridge
 
 
 LOADERS = {"mbridge": load_with_mbridge, "megatron-bridge": load_with_megatron_bridge}
@@ -69,27 +74,6 @@ class Learner:
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.model.zero_grad_buffer()
-
-
-@torch.no_grad()
-def sync(rollout, stream):
-    weights = rollout.state_dict()
-    for name, weight in stream:
-        weights[name].copy_(weight)
-
-
-@torch.no_grad()
-def sample(rollout, tokenizer, prompts, length):
-    """Each sequence as (prompt, reply), and the engine's log-probabilities of all reply tokens."""
-    plain = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
-    stop = {"max_new_tokens": length, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
-    output = rollout.generate(**prompts, **plain, **stop, output_logits=True, return_dict_in_generate=True)
-    replies = output.sequences[:, prompts["input_ids"].shape[1] :]
-    ends = replies == tokenizer.eos_token_id
-    live = ends.cumsum(1) - ends.long() == 0
-    rows = zip(prompts["input_ids"], prompts["attention_mask"].bool(), replies, live, strict=True)
-    sequences = [(prompt[real], reply[kept]) for prompt, real, reply, kept in rows]
-    return sequences, log_probs(torch.stack(output.logits, 1)[live], replies[live])
 
 
 def rewards_of(reply, tokenizer):
@@ -119,21 +103,23 @@ def train(actor, critic, batch, rewards, old_log_probs, epochs):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--bridge", choices=LOADERS, default="mbridge")
+    parser.add_argument("--engine", choices=ENGINES, default="transformers")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--batch", type=int, default=16, help="replies for each process and step")
     parser.add_argument("--length", type=int, default=8, help="most tokens in a reply")
     parser.add_argument("--epochs", type=int, default=1, help="updates on each batch")
     parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--tp", type=int, default=1, help="processes that share each layer")
     parser.add_argument("--cp", type=int, default=1, help="processes that share each sequence")
     parser.add_argument("--bf16", action="store_true", help="TransformerEngine needs it for packed batches")
     args = parser.parse_args()
-    if min(args.steps, args.batch - 1, args.length, args.epochs, args.cp) < 1:
-        parser.error("--steps, --length, --epochs and --cp must be at least 1, and --batch at least 2")
+    if min(args.steps, args.batch - 1, args.length, args.epochs, args.tp, args.cp) < 1:
+        parser.error("--steps, --length, --epochs, --tp and --cp must be at least 1, and --batch at least 2")
     if "RANK" not in os.environ:
         parser.error("start this script with torchrun")
-    if int(os.environ["WORLD_SIZE"]) % args.cp:
-        parser.error("the number of processes must be a multiple of --cp")
+    if int(os.environ["WORLD_SIZE"]) % (args.tp * args.cp):
+        parser.error("the number of processes must be a multiple of --tp times --cp")
     return args
 
 
@@ -141,32 +127,32 @@ def main():
     args = parse_arguments()
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     torch.distributed.init_process_group("nccl")
-    parallel_state.initialize_model_parallel(context_parallel_size=args.cp)
+    parallel_state.initialize_model_parallel(args.tp, context_parallel_size=args.cp)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     dtype, tolerance = (torch.bfloat16, 1.0) if args.bf16 else (torch.float32, 1e-3)
 
-    # First, because this downloads the weights, which mbridge does not do.
-    kind = AutoModelForImageTextToText if sees(AutoConfig.from_pretrained(args.model)) else AutoModelForCausalLM
-    rollout = kind.from_pretrained(args.model).to(dtype).cuda().eval()
-    policy, stream = LOADERS[args.bridge](args.model, dtype, [])
-    value_model, _ = LOADERS[args.bridge](args.model, dtype, [mcompat.attach_value_head])
+    files = ["*.json", "*.txt", "*.model", "*.safetensors"]
+    path = args.model if os.path.isdir(args.model) else snapshot_download(args.model, allow_patterns=files)
+    policy, bridge = LOADERS[args.bridge](path, dtype, [])
+    value_model, _ = LOADERS[args.bridge](path, dtype, [mcompat.attach_value_head])
     for name, parameter in value_model.named_parameters():
         if name.endswith("value_weight"):
             parameter.data.zero_()  # a random head would drown the first advantages in noise
     actor, critic = Learner(policy, args.lr, dtype), Learner(value_model, args.lr, dtype)
-    tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(path, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
+    rollout = ENGINES[args.engine](path, dtype, tokenizer, args.length)
 
-    torch.manual_seed(parallel_state.get_data_parallel_rank())  # context-parallel ranks sample the same replies
+    torch.manual_seed(parallel_state.get_data_parallel_rank())  # the ranks of one replica sample the same replies
     console = Console(quiet=torch.distributed.get_rank() != 0, highlight=False)
     for step in track(range(args.steps), "PPO", console=console):
-        sync(rollout, stream())
-        prompts, images = make_prompts(rollout, tokenizer, args.batch)
-        sequences, old_log_probs = sample(rollout, tokenizer, prompts, args.length)
+        sync_weights(policy, bridge, rollout.engine)
+        check_agreement(policy, rollout.engine, tokenizer(PROMPTS).input_ids)
+        sequences, images, old_log_probs = rollout.sample(args.batch)
         rewards = [rewards_of(reply, tokenizer) for _, reply in sequences]
         gap = train(actor, critic, PackedBatch(sequences, images), rewards, old_log_probs, args.epochs)
         if not gap < tolerance:
-            raise SystemExit(f"the rollout model's log-probabilities are {gap:.1e} away from Megatron's")
+            raise SystemExit(f"the sampled tokens' log-probabilities are {gap:.1e} away from Megatron's")
         mean = torch.cat(rewards).mean() / torch.distributed.get_world_size()
         torch.distributed.all_reduce(mean)
         curve = "#" * round(30 * mean.item())

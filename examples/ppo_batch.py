@@ -2,16 +2,17 @@
 
 import torch
 import torch.distributed.nn.functional
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch.nn.utils.rnn import pad_sequence
 
 
 def own_positions(length, rank, ranks):
     """A rank holds one early and one late piece of each sequence, which is padded to split evenly."""
+    splits = parallel_state.get_tensor_model_parallel_world_size()  # sequence parallelism splits it again
     if ranks == 1:
-        return torch.arange(length)
-    pieces = torch.arange(length + -length % (2 * ranks)).chunk(2 * ranks)
+        return torch.arange(length + -length % splits)
+    pieces = torch.arange(length + -length % (2 * ranks * splits)).chunk(2 * ranks)
     return torch.cat([pieces[rank], pieces[-1 - rank]])
 
 
@@ -53,7 +54,8 @@ class PackedBatch:
         return self._whole(critic(**self.inputs)[0, self.predicts, 0])
 
     def log_probs(self, actor):
-        return self._whole(log_probs(actor(**self.inputs)[0, self.predicts], self.replies[self.places]))
+        logits = tensor_parallel.gather_from_tensor_model_parallel_region(actor(**self.inputs)[0, self.predicts])
+        return self._whole(log_probs(logits, self.replies[self.places]))
 
 
 def log_probs(logits, tokens):

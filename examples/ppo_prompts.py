@@ -12,10 +12,13 @@ def sees(config):
     return hasattr(config, "vision_config")
 
 
+def prompt_rows(tokenizer, count):
+    return tokenizer([PROMPTS[index % len(PROMPTS)] for index in range(count)]).input_ids
+
+
 def make_prompts(model, tokenizer, count):
     """The keywords for transformers' `generate`, and those among them that hold the pictures."""
-    config = model.config
-    rows = tokenizer([PROMPTS[index % len(PROMPTS)] for index in range(count)]).input_ids
+    config, rows = model.config, prompt_rows(tokenizer, count)
     if not sees(config):
         return tokenizer.pad({"input_ids": rows}, return_tensors="pt").to(model.device), {}
     vision, grids = config.vision_config, torch.tensor([GRIDS[index % len(GRIDS)] for index in range(count)])

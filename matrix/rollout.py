@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from matrix import environments
-from mcompat.versions.table import Stack
+import nox
+
+from matrix import environments, run
+from mcompat.versions.table import ENGINE_RELEASES, Stack
 
 # The torch that both engines pin.
 _STACK = Stack("engines", python="3.12", torch="2.11.0", numpy="2.3")
-_ENGINES = ["vllm==0.21.0", "sglang==0.5.12.post1"]
+_ENGINES = [f"{name}=={release}" for name, release in ENGINE_RELEASES.items()]
 # These declare torch, so they go in without their dependencies.
 _OVER_TORCH = [
     *("torchvision==0.26.0", "compressed-tensors==0.15.0.1", "xgrammar==0.2.0", "accelerate==1.12.0"),
@@ -35,10 +37,28 @@ _LIGHT = [
 ]
 
 
-def environment(core: str, *wheels: str) -> Path:
+_CORE, _BRIDGE = "0.19.2", "megatron-bridge==0.6.2"
+_VERL_CORES = ["0.13.1", "0.16.1", _CORE, "0.21.0"]
+
+
+def environment(core: str) -> Path:
+    wheels = [*([_BRIDGE] if core == _CORE else []), "verl==0.7.1"]
     layers = [
         environments.layer("engines-wheels", _STACK.python, ["--no-deps", *_ENGINES]),
         environments.layer("engines-over-torch", _STACK.python, ["--no-deps", *_OVER_TORCH]),
         environments.layer("engines", _STACK.python, _LIGHT),
     ]
     return environments.row(f"engines-{core}", _STACK, [f"megatron-core=={core}", *wheels], layers)
+
+
+@nox.session(tags=["full"])
+def rollout(session: nox.Session) -> None:
+    """mcompat.rollout, its page and the PPO example with real vLLM and SGLang."""
+    run.pytest(session, environment(_CORE), "tests/rollout", "--ignore=tests/rollout/test_verl.py")
+
+
+@nox.session(tags=["full"])
+@nox.parametrize("version", _VERL_CORES, ids=_VERL_CORES)
+def verl_ppo(session: nox.Session, version: str) -> None:
+    """verl's `main_ppo` with Ray and a vLLM server."""
+    run.pytest(session, environment(version), "tests/rollout/test_verl.py")

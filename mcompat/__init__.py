@@ -45,6 +45,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:
+    if name == "rollout":
+        return __import__("mcompat.rollout", fromlist=["__all__"])
     if name not in _HOMES:
         raise AttributeError(f"module 'mcompat' has no attribute {name!r}")
     return getattr(__import__(_HOMES[name], fromlist=[name]), name)

@@ -17,5 +17,9 @@ class UnsupportedError(MCompatError, NotImplementedError):
     """The installed release cannot do what was asked, and no exact translation exists."""
 
 
+class RolloutError(MCompatError, RuntimeError):
+    """A rollout engine did not take the trainer's weights, or does not agree with the trainer."""
+
+
 class MCompatWarning(UserWarning):
     """A patch failed or changed a number, or the installed release is untested."""

@@ -42,7 +42,7 @@ def _checked(patterns: Sequence[object], function: str) -> list[str]:
     return names
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
@@ -55,10 +55,10 @@ def is_value_head(name: str) -> bool:
 
 
 def is_declared(name: str) -> bool:
-    return bool(_unmapped) and _matches(name, _unmapped)
+    return bool(_unmapped) and matches_any(name, _unmapped)
 
 
-def _listed(names: Collection[str]) -> str:
+def listed(names: Collection[str]) -> str:
     lines = sorted(names)[:_SHOWN]
     if len(names) > _SHOWN:
         lines.append(f"... and {len(names) - _SHOWN} more")
@@ -68,7 +68,7 @@ def _listed(names: Collection[str]) -> str:
 def reject_unmapped(names: Collection[str]) -> None:
     if names:
         raise UsageError(
-            f"The bridge has no Hugging Face mapping for these Megatron parameters:{_listed(names)}\n"
+            f"The bridge has no Hugging Face mapping for these Megatron parameters:{listed(names)}\n"
             f"If they are not meant to be loaded or exported, call mcompat.declare_unmapped({min(names)!r}, ...) "
             "on every rank before building the model. Wildcards are allowed."
         )
@@ -76,19 +76,19 @@ def reject_unmapped(names: Collection[str]) -> None:
 
 def reject_missing(missing: Mapping[str, Sequence[str]], checkpoint: object) -> None:
     """`missing` gives, for a Megatron parameter, those of its Hugging Face weights that the checkpoint lacks."""
-    required = {name for names in missing.values() for name in names if not _matches(name, _optional)}
+    required = {name for names in missing.values() for name in names if not matches_any(name, _optional)}
     if required:
         raise UsageError(
-            f"The checkpoint {checkpoint} lacks these weights:{_listed(required)}\n"
+            f"The checkpoint {checkpoint} lacks these weights:{listed(required)}\n"
             f"To load the rest, call mcompat.allow_partial_load({min(required)!r}, ...) "
             "on every rank before building the model. Wildcards are allowed."
         )
 
 
 def reject_unused(names: Collection[str], checkpoint: object, is_certain: bool) -> None:
-    if required := {name for name in names if not _matches(name, _optional)}:
+    if required := {name for name in names if not matches_any(name, _optional)}:
         message = (
-            f"The bridge maps no parameter to these weights of the checkpoint {checkpoint}:{_listed(required)}\n"
+            f"The bridge maps no parameter to these weights of the checkpoint {checkpoint}:{listed(required)}\n"
             f"The model would compute without them. To allow that, call mcompat.allow_partial_load({min(required)!r}, "
             "...) on every rank before building the model. Wildcards are allowed."
         )
@@ -99,4 +99,4 @@ def reject_unused(names: Collection[str], checkpoint: object, is_certain: bool) 
 
 def report_partial_load(parameters: Collection[str]) -> None:
     if parameters:
-        logging.getLogger("mcompat").warning("Partial load. These parameters keep their values:%s", _listed(parameters))
+        logging.getLogger("mcompat").warning("Partial load. These parameters keep their values:%s", listed(parameters))

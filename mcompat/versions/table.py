@@ -68,6 +68,8 @@ BRIDGE_ROWS = (
     BridgeRow(MEGATRON_BRIDGE, "0.8.0", "0.21.0", "5.23.0"),
 )
 
+ENGINE_RELEASES = {"vllm": "0.21.0", "sglang": "0.5.12.post1"}
+
 
 def tested_releases(package: str) -> tuple[str, ...]:
     """The tested releases of a package, oldest first; empty for a package that the table does not track."""

@@ -18,9 +18,9 @@ pytestmark = ONCE
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ppo.py"
 
 
-def save_policy(path, family):
+def save_policy(path, family, tied=True, **config):
     """A tiny random model, a third of whose words earn the reward."""
-    checkpoints.save(path, family, tied=True)
+    checkpoints.save(path, family, tied, **config)
     words = ["<stop>", "<unknown>", *(f"{'eao'[i % 3]}{i}" for i in range(checkpoints.VOCABULARY - 2))]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unknown>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -33,10 +33,10 @@ def folder(tmp_path_factory):
     return save_policy(tmp_path_factory.mktemp("policy"), "llama")
 
 
-def ppo(*options, processes=1, launcher=()):
+def ppo(*options, processes=1, launcher=(), bridge=BRIDGE):
     """Each step's log-probability gap and reward."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, f"--nproc-per-node={processes}", *launcher, EXAMPLE, "--bridge", BRIDGE, *options]
+    command = [*torchrun, f"--nproc-per-node={processes}", *launcher, EXAMPLE, "--bridge", bridge, *options]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = re.findall(r"log-prob gap (\S+) +reward (\S+)", result.stdout)
@@ -75,6 +75,14 @@ if BRIDGE == "megatron-bridge":
         gaps, rewards = ppo("--model", save_policy(tmp_path, "qwen3_vl"), *options, processes=2)
         assert max(gaps) < 1e-4
         assert_rises(rewards)
+
+
+@pytest.mark.slow
+def test_experts_under_tensor_parallelism(tmp_path):
+    options = ("--model", save_policy(tmp_path, "qwen3_moe", tied=False), "--steps=20", "--batch=32", "--lr=1e-2")
+    gaps, rewards = ppo(*options, "--tp=2", processes=2)
+    assert max(gaps) < 1e-4
+    assert_rises(rewards)
 
 
 def test_it_is_short_and_has_no_version_branch():

@@ -96,6 +96,21 @@ def test_an_engine_built_for_another_torch(healthy, engine, torch):
     assert finding["severity"] == "error" and f"torch=={torch}" in finding["command"]
 
 
+@pytest.mark.parametrize(
+    ("engine", "verdict"),
+    [
+        (
+            "sglang==0.5.12.post1",
+            "has pins on torch and transformers that fit megatron-core 0.19.2 and megatron-bridge",
+        ),
+        ("sglang==0.5.5", "pins a transformers that does not fit: megatron-bridge 0.6.2 needs transformers"),
+    ],
+)
+def test_whether_an_engines_pins_fit(site, engine, verdict):
+    site.install(engine, "megatron-core==0.19.2", "megatron-bridge==0.6.2", python="3.12")
+    assert verdict in site.doctor().finding("engine", "sglang")["summary"]
+
+
 def test_an_engine_and_a_framework_that_want_different_transformers(healthy):
     report = healthy.install("sglang==0.5.5", "verl==0.9.1", TRANSFORMERS_5).doctor()
     evidence = report.evidence("requirements-conflict", "sglang: transformers")

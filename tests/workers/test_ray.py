@@ -22,6 +22,10 @@ def test_both_recipes_turn_the_patches_on_without_importing_torch(report):
     assert [*report["recipe"], report["hook"]] == [{"patches_on": True, "torch_imported": False}] * 3
 
 
+def test_on_a_running_cluster_only_the_runtime_env_reaches_the_workers(report):
+    assert report["running"] == {"driver only": False, "job": True, "actor": True}
+
+
 def one_rank_losses():
     models.initialize()
     ddp, optimizer = training.wrap(models.gpt())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from mcompat.doctor.checks import (
     ascend,
     backends,
+    engines,
     fit,
     frameworks,
     installs,
@@ -32,6 +33,7 @@ CHECKS: tuple[Callable[[Environment], Iterable[Finding]], ...] = (
     fit.bridge_transformers,
     requirements.declared_requirements,
     requirements.declared_python,
+    engines.rollout_engines,
     frameworks.verl,
     frameworks.slime,
     frameworks.ms_swift,

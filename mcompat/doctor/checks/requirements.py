@@ -42,7 +42,7 @@ class Bound(NamedTuple):
         return self.range.contains(version, prereleases=True)
 
 
-def _bounds(environment: Environment, holder: str) -> Iterator[Bound]:
+def declared_bounds(environment: Environment, holder: str) -> Iterator[Bound]:
     own = environment.own_metadata(holder)
     for line in (own.requires if own else None) or ():
         name = canonicalize_name(re.split(r"[^\w.-]", line.strip(), maxsplit=1)[0])
@@ -59,7 +59,7 @@ def _bounds(environment: Environment, holder: str) -> Iterator[Bound]:
             yield Bound(holder, name, requirement.specifier, patch[0] if patch else None)
 
 
-def _can_be_met(bounds: Sequence[Bound]) -> bool:
+def can_be_met(bounds: Sequence[Bound]) -> bool:
     """Ranges that overlap do so at one of the versions that they name, or just above one."""
     named = [parse(clause.version.removesuffix(".*")) for bound in bounds for clause in bound.range]
     candidates = [
@@ -95,7 +95,7 @@ def _judge(environment: Environment, package: str, version: str, bounds: Sequenc
             continue
         fatal = package == "torch" and bound.holder in _COMPILED and not _same_series(bound, version)
         summary += " Its compiled code loads only with that torch." if fatal else " mcompat does not change that."
-        if _can_be_met(binding):
+        if can_be_met(binding):
             remedy = f"Install a {package} that meets these requirements, or another release of {bound.holder}."
             id_, command = "requirement-unmet", _install(package, binding)
         else:
@@ -111,11 +111,11 @@ def _judge(environment: Environment, package: str, version: str, bounds: Sequenc
 def _same_series(bound: Bound, version: str) -> bool:
     """torch keeps its binary interface between patch releases."""
     wanted = SpecifierSet(f"=={'.'.join(version.split('.')[:2])}.*")
-    return _can_be_met([bound, bound._replace(range=wanted)])
+    return can_be_met([bound, bound._replace(range=wanted)])
 
 
 def declared_requirements(environment: Environment) -> Iterator[Finding]:
-    bounds = list(dict.fromkeys(bound for holder in _HOLDERS for bound in _bounds(environment, holder)))
+    bounds = list(dict.fromkeys(bound for holder in _HOLDERS for bound in declared_bounds(environment, holder)))
     for package in dict.fromkeys(bound.package for bound in bounds):
         if version := parse(environment.version(package)):
             # By release number, so that a container's torch 2.8.0a0+34c6371 counts as 2.8.0.

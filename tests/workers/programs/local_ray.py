@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import subprocess
 import sys
 import tempfile
 
@@ -55,6 +56,17 @@ class Worker:
         return {"losses": losses, "positions": table[:, 0, 0, 0].tolist(), "mcompat": mcompat.__file__}
 
 
+def join(address):
+    """A later driver, under `mcompat run`, of a cluster that was started without any setting."""
+    report = {}
+    for name, job, actor in [("driver only", None, {}), ("job", RECIPE, {}), ("actor", None, RECIPE)]:
+        with ray.init(address, runtime_env=job, _node_ip_address="127.0.0.1", log_to_driver=False):
+            # Frameworks give their actors variables of their own, which Ray adds to the job's.
+            worker = Worker.options(runtime_env={"env_vars": {"RANK": "0", **actor.get("env_vars", {})}}).remote()
+            report[name] = ray.get(worker.at_start.remote())["patches_on"]
+    print(json.dumps(report))
+
+
 def main(store, tests):
     report = {}
     with cluster({"env_vars": {**RECIPE["env_vars"], "MCOMPAT_DEVICE": "cpu"}}):
@@ -65,8 +77,12 @@ def main(store, tests):
         with cluster(runtime_env):
             worker = Worker.remote()
             report[name] = ray.get(worker.at_start.remote())
+            if runtime_env is None:
+                address = ray.get_runtime_context().gcs_address
+                driver = [sys.executable, "-m", "mcompat", "run", "--", sys.executable, __file__, address]
+                report["running"] = json.loads(subprocess.check_output(driver).splitlines()[-1])
     print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    (join if len(sys.argv) == 2 else main)(*sys.argv[1:])
