@@ -15,6 +15,8 @@ from mcompat.engine.selection import Selection
 from mcompat.patches.manifest import PATCHES
 from mcompat.patches.symptoms import split, supplied
 from mcompat.versions import Installed
+from mcompat.versions.differences import DIFFERENCES
+from mcompat.versions.ranges import fit
 from mcompat.versions.table import BRIDGE_ROWS, CORE, CORE_RELEASES, CORE_ROWS, ERA_ROW
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
@@ -111,7 +113,44 @@ def support_page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-PAGES = {DOCS / "patches.md": patches_page, DOCS / "support.md": support_page}
+_STANDINGS = {
+    "corrected": ("Corrected by default", "Patch"),
+    "aligned": ("Aligned on request", "Patch"),
+    "remains": ("Left as they are", "What to do"),
+    "defined": ("Part of 0.21's definitions", "What to do"),
+}
+_GENERATED_BELOW = (
+    "<!-- The rest is generated from mcompat/versions/differences.py by `python -m matrix.reference`. -->"
+)
+
+
+def _span(range_: str) -> str:
+    series = [release.rpartition(".")[0] for release in CORE_RELEASES if fit(release, range_)]
+    return "all" if not range_ else " to ".join(dict.fromkeys((series[0], series[-1])))
+
+
+def differences_page() -> str:
+    parts = [(DOCS / "differences.md").read_text().partition(_GENERATED_BELOW)[0] + _GENERATED_BELOW]
+    for standing, (title, last) in _STANDINGS.items():
+        rows = [
+            [
+                f"`{row.id}`",
+                _span(row.when),
+                row.summary,
+                f"[`{row.cure}`](patches.md#{row.cure})" if row.patch else row.cure,
+            ]
+            for row in DIFFERENCES
+            if row.standing == standing
+        ]
+        parts += [f"## {title}", _table(["Difference", "Releases", "What differs", last], rows)]
+    return "\n\n".join(parts) + "\n"
+
+
+PAGES = {
+    DOCS / "differences.md": differences_page,
+    DOCS / "patches.md": patches_page,
+    DOCS / "support.md": support_page,
+}
 
 if __name__ == "__main__":
     for path, page in PAGES.items():

@@ -22,7 +22,7 @@ _QUOTES = "\"'"  # `docker run --env-file` leaves them in the value
 _OF_THE_TESTS = ("MCOMPAT_MATRIX_", "MCOMPAT_TEST_")
 
 
-def _switch(text: str) -> bool:
+def switch(text: str) -> bool:
     if text not in ("", *_ON, *_OFF):
         raise ValueError(f"use 1 or 0 (on: {', '.join(_ON)}; off: {', '.join(_OFF)})")
     return text in _ON
@@ -51,13 +51,13 @@ def _enabled_ids(text: str) -> str:
 
 # The engine checks patch ids against its manifest. docs/usage.md has a row for each variable.
 SETTINGS: "dict[str, Parser]" = {
-    "MCOMPAT_AUTO": lambda text: text if text == DEVICE_ONLY else _switch(text),
+    "MCOMPAT_AUTO": lambda text: text if text == DEVICE_ONLY else switch(text),
     "MCOMPAT_BACKEND": _one_of("torch"),
     "MCOMPAT_DEVICE": _one_of("cpu", "cuda"),
     "MCOMPAT_DISABLE": _disabled_ids,
     "MCOMPAT_ENABLE": _enabled_ids,
     "MCOMPAT_NUMERICS": lambda text: _one_of(NUMERICS)(NUMERICS if text == f"{NUMERICS}.0" else text),
-    "MCOMPAT_STRICT": _switch,
+    "MCOMPAT_STRICT": switch,
 }
 
 

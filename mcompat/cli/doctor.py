@@ -9,12 +9,13 @@ import math
 import signal
 import sys
 
-from mcompat.doctor import brief, render, terminal
+from mcompat.doctor import brief, job, render, terminal
 from mcompat.doctor.collect import collect, guarded
 from mcompat.doctor.environment import Environment
 from mcompat.doctor.records import SEVERITIES, Report
 from mcompat.doctor.redact import redacted
 from mcompat.errors import UsageError
+from mcompat.versions.table import CORE
 
 _DEFAULT_TIMEOUT = 180
 
@@ -55,6 +56,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout", type=_seconds, metavar="SECONDS", help=f"limit for each child process (default {_DEFAULT_TIMEOUT})"
     )
+    parser.add_argument(
+        "--job",
+        nargs="+",
+        action="extend",
+        metavar="KEY=VALUE|PATH",
+        help="list the known faults that touch a job, given by its options (tp=2 cp=2 ...), config file or checkpoint",
+    )
     parser.add_argument("--compare", nargs=2, metavar=("A.json", "B.json"), help="show how two --json reports differ")
 
 
@@ -64,7 +72,9 @@ def _announce(step: str) -> None:
 
 
 def _examine(args: argparse.Namespace) -> Report:
-    environment = Environment(thorough=args.deep)
+    environment = Environment(thorough=args.deep, job=job.read(args.job) if args.job else None)
+    if args.job and not environment.installed(CORE):
+        raise UsageError(f"--job checks a job against the installed {CORE}, and none is installed")
     report = collect(environment)
     if args.deep or args.modules:
         from mcompat.doctor.deep.steps import Examination
@@ -84,8 +94,8 @@ def _examine(args: argparse.Namespace) -> Report:
 def _compare(args: argparse.Namespace) -> int:
     from mcompat.doctor import compare
 
-    if args.deep or args.modules:
-        raise UsageError("--compare reads two saved reports, so it does not go with --deep or --import")
+    if args.deep or args.modules or args.job:
+        raise UsageError("--compare reads two saved reports, so it does not go with --deep, --import or --job")
     changes, (first, second) = redacted(compare.compare(*args.compare)), args.compare
     if args.json:
         differences = [dataclasses.asdict(change) for change in changes]

@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from mcompat.doctor import origins
+from mcompat.doctor.job import Described
 from mcompat.doctor.records import Package
 from mcompat.engine.plan import Decision, decide, plan
 from mcompat.engine.selection import Selection
@@ -29,7 +30,8 @@ PACKAGES = (CORE, *BRIDGES, "torch", "numpy", "transformers", *BACKENDS, *ASCEND
 
 
 class Environment:
-    def __init__(self, thorough: bool = False) -> None:
+    def __init__(self, thorough: bool = False, job: Described | None = None) -> None:
+        self.job = job
         self.thorough = thorough
         self.installed = functools.cache(installed)
         self.distributions = functools.cache(self._distributions)

@@ -6,7 +6,7 @@ from tests.support import models
 def predicting_gpt(depth, **fields):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_gpt_mtp_block_spec
 
-    config = models.config(mtp_num_layers=depth, mtp_loss_scaling_factor=0.1, **fields)
+    config = models.config(mtp_num_layers=depth, **{"mtp_loss_scaling_factor": 0.1, **fields})
     block = get_gpt_mtp_block_spec(config, get_gpt_layer_local_spec(), use_transformer_engine=False) if depth else None
     return models.gpt(config, mtp_block_spec=block)
 

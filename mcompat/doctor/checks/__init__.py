@@ -11,6 +11,7 @@ from mcompat.doctor.checks import (
     fit,
     frameworks,
     installs,
+    numbers,
     patches,
     requirements,
     transformer_engine,
@@ -44,5 +45,5 @@ CHECKS: tuple[Callable[[Environment], Iterable[Finding]], ...] = (
     backends.compiled_extensions,
     ascend.ascend_stack,
     patches.settings,
-    patches.differences_in_numbers,
+    numbers.differences_in_numbers,
 )

@@ -1,4 +1,4 @@
-"""mcompat's own settings, and the numbers that no patch evens out."""
+"""mcompat's own settings."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from mcompat._settings import read, unknown_names
 from mcompat.doctor.environment import Environment
 from mcompat.doctor.records import Finding
-from mcompat.versions.differences import DIFFERENCES
-from mcompat.versions.table import CORE
 
 
 def settings(environment: Environment) -> Iterator[Finding]:
@@ -56,10 +54,3 @@ def settings(environment: Environment) -> Iterator[Finding]:
             remedy="Unset it before a real job.",
             command="unset MCOMPAT_DEVICE",
         )
-
-
-def differences_in_numbers(environment: Environment) -> Iterator[Finding]:
-    for difference in DIFFERENCES:
-        if environment.has(CORE, difference.when):
-            evidence = [f"true of {CORE} {difference.when}"]
-            yield Finding("numbers-differ", "note", difference.id, difference.summary, evidence, difference.remedy)

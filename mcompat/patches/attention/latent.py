@@ -5,9 +5,6 @@ TransformerEngine's takes them, so Megatron's own local MLA spec cannot be built
 local attention's output width and default scale from them. From 0.20 the layer also passes TransformerEngine's
 `QuantizedTensor` to `isinstance` when it is None; there it becomes a class that no tensor belongs to.
 
-Training it under tensor parallelism is refused. The heads share one rotary key, whose gradient Megatron's local layers
-do not sum over the ranks, so the loss would be right and the gradients wrong.
-
 It can go when `DotProductAttention` takes both widths.
 """
 
@@ -15,20 +12,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, lacks_parameter, refuse, replace, wrap
+from mcompat.engine import Function, Patch, lacks_parameter, replace, wrap
 from mcompat.patches.attention._shared import CORE_ATTENTION, Argument
 
 
 class NeverQuantized:
     """Without TransformerEngine no tensor is one of its quantized tensors."""
-
-
-def refuse_gradients(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    import torch
-
-    if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in (*args, *kwargs.values())):
-        why = "the gradient of the heads' shared rotary key would not be summed over the ranks"
-        refuse("training multi-latent attention under tensor parallelism without TransformerEngine", why=why)
 
 
 def accept_widths(original: Function) -> Function:
@@ -40,9 +29,6 @@ def accept_widths(original: Function) -> Function:
         original(*args, **kwargs)
         if v_channels is not None:
             args[0].hidden_size_per_partition = args[0].num_attention_heads_per_partition * v_channels
-            if args[0].config.tensor_model_parallel_size > 1:
-                # Here and not on the layer, whose `forward` frameworks replace.
-                args[0].register_forward_pre_hook(refuse_gradients, with_kwargs=True)
 
     return __init__
 

@@ -4,4 +4,6 @@ FILES = (
     "transformer_fields",
     "picklable",
     "as_json",
+    "tell",
+    "assigned",
 )

@@ -4,4 +4,6 @@ FILES = (
     "fsdp_class",
     "main_grad_attr",
     "ddp_fields",
+    "strided_reduce",
+    "expert_average",
 )

@@ -9,4 +9,10 @@ FILES = (
     "fc1_stride",
     "spec_normalization",
     "torch_norm",
+    "uninitialized",
+    "fp32_residual",
+    "output_gate",
+    "latent_gradients",
+    "cp_comm_list",
+    "latent_defaults",
 )

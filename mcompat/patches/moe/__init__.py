@@ -9,4 +9,11 @@ FILES = (
     "router_without_te",
     "expert_width",
     "expert_bias_mask",
+    "loss_scale",
+    "scores",
+    "expert_gradients",
+    "roomy_capacity",
+    "half_precision",
+    "padding_mask_stages",
+    "global_loss",
 )

@@ -3,8 +3,12 @@
 FILES = (
     "names",
     "roll_tensor",
-    "local_attention",  # before without_labels, which skips the block where it cannot matter
+    "shifts",  # before without_labels, which skips the block where it cannot matter
+    "empty_mask",
+    "loss_weights",
+    "recompute",
     "gather",
     "without_labels",
     "without_te",
+    "default_weight",
 )

@@ -10,4 +10,8 @@ FILES = (
     "pp_rank",
     "schedule_sizes",
     "cp_loss_scale",
+    "two_ranks",
+    "send_in_flight",
+    "empty_microbatch",
+    "rampup",
 )

@@ -3,4 +3,6 @@
 FILES = (
     "names",
     "modules",
+    "uneven_chunks",
+    "without_te",
 )

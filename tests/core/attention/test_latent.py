@@ -1,9 +1,7 @@
 """Multi-latent attention, against the same model run one by one through Megatron's own unfused attention."""
 
-import pytest
 import torch
 
-from mcompat.errors import UnsupportedError
 from mcompat.versions import matches
 from tests.checkpoints import architectures
 from tests.core.attention import batches
@@ -36,23 +34,17 @@ def test_latent_attention_packed_and_under_context_parallelism():
 
 
 def under_tensor_parallelism(ranks):
-    """The losses, and the embedding's gradient once the refusal is out of the way."""
     models.initialize(tensor_model_parallel_size=ranks)
     fields = {"num_moe_experts": 2, "moe_token_dispatcher_type": "alltoall", "sequence_parallel": ranks > 1}
     model = architectures.deepseek(fields, tied=False)
     with torch.no_grad():
         losses = training.next_token_losses(model, models.batch())
-    if ranks > 1:
-        with pytest.raises(UnsupportedError, match="multi-latent attention under tensor parallelism"):
-            training.next_token_losses(model, models.batch())
-    for layer in model.decoder.layers:
-        layer.self_attention.core_attention._forward_pre_hooks.clear()
     training.next_token_losses(model, models.batch()).sum().backward()
     return losses, model.embedding.word_embeddings.weight.grad
 
 
-def test_under_tensor_parallelism_the_losses_are_right_and_the_wrong_gradients_are_refused():
+def test_under_tensor_parallelism_the_losses_and_gradients_are_one_ranks():
     losses, gradient = patched(under_tensor_parallelism, 1)
     split_losses, parts = zip(*patched(under_tensor_parallelism, 2, ranks=2), strict=True)
     torch.testing.assert_close(split_losses[0], losses)
-    assert (torch.cat(parts) - gradient).norm() > 1e-3 * gradient.norm()
+    assert (torch.cat(parts) - gradient).norm() < 1e-5 * gradient.norm()

@@ -1,10 +1,9 @@
-"""Multi-token prediction is given each sequence's next tokens, or it is refused."""
+"""Multi-token prediction is given each sequence's next tokens."""
 
 import pytest
 import torch
 
 import mcompat
-from mcompat.errors import UnsupportedError
 from mcompat.versions import matches
 from tests.core.attention import batches
 from tests.support import models
@@ -31,22 +30,16 @@ def padded(skip=(), lengths=(3, 3)):
     return shifted([1, 2, 3, 0, 4, 5, 6, 0], skip, packed_seq_params=batches.params(lengths, (4, 4)))
 
 
-@pytest.mark.core(">=0.12")
+@pytest.mark.core(">=0.12,<0.15")
 def test_under_context_parallelism():
     right = [[2, 3, 8, 0], [4, 5, 6, 7]]
     assert (patched(on_two_ranks, "local-attention-mtp", ranks=2) == right) == matches(">=0.14")
-    if matches(">=0.14"):
-        assert patched(on_two_ranks, ranks=2) == right
-    else:
-        with pytest.raises(UnsupportedError, match=r"prediction under context parallelism.*0\.14"):
-            patched(on_two_ranks, ranks=2)
+    assert patched(on_two_ranks, ranks=2) == right
 
 
-@pytest.mark.core(">=0.16")
+@pytest.mark.core(">=0.12")
 def test_with_padding_between_sequences():
     right = [2, 3, 0, 0, 5, 6, 0, 0]
-    assert patched(padded, lengths=(4, 4)) == right
-    assert (patched(padded, "local-attention-mtp") == right) == matches(">=0.20")
-    if matches("<0.20"):
-        with pytest.raises(UnsupportedError, match=r"padding between packed sequences.*0\.20"):
-            patched(padded)
+    assert patched(padded) == patched(padded, lengths=(4, 4)) == right
+    if matches(">=0.16"):
+        assert (patched(padded, "local-attention-mtp") == right) == matches(">=0.20")

@@ -69,7 +69,24 @@ def _reduce_each_part(original: Function) -> Function:
     return reduce_scatter
 
 
+def _gather_uneven_parts(original: Function) -> Function:
+    """NCCL gathers parts of different sizes, as experts with a tensor-parallel size need. gloo does not."""
+
+    def all_gather(tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False) -> Any:
+        if async_op or all(part.shape == tensor.shape for part in tensor_list):
+            return original(tensor_list, tensor, group, async_op)
+        ranks = torch.distributed.get_process_group_ranks(group or torch.distributed.group.WORLD)
+        for rank, part in zip(ranks, tensor_list, strict=True):
+            sent = (tensor if rank == torch.distributed.get_rank() else part).detach().contiguous()
+            torch.distributed.broadcast(sent, rank, group)
+            part.detach().copy_(sent.view(part.shape))
+        return None
+
+    return all_gather
+
+
 _WRAPPERS = {
+    "all_gather": _gather_uneven_parts,
     "init_process_group": _use_gloo,
     "new_group": _use_gloo,
     "barrier": _ignore_device_ids,

@@ -1,0 +1,101 @@
+"""To 0.16, `fp32_residual_connection` is accepted, and the first layer rounds the residual stream to half precision.
+
+Each branch is added in fp32, and `pipeline_dtype` becomes fp32, as on 0.17. On every release torch's norms reject the
+fp32 stream; they take it in their weights' type, as TransformerEngine's do.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from mcompat.engine import Function, Patch, corrected, mentions, not_, wrap
+from mcompat.patches._declare import on
+
+ID = "fp32-residual"
+NAME = "fp32_residual_connection"
+
+
+def _add_in_fp32(choose: Function, *options: Any) -> Function:
+    def add(branch: Any, residual: Any, probability: float) -> Any:
+        widened = tuple(None if part is None else part.float() for part in branch)
+        return choose(*options)(widened, residual.float(), probability)
+
+    return add
+
+
+def _send_in_fp32(config: Any) -> None:
+    if config.fp32_residual_connection and config.pipeline_dtype is not None:
+        import torch
+
+        config.pipeline_dtype = torch.float32
+
+
+def widen_the_stream(original: Function) -> Function:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if not self.config.fp32_residual_connection:
+            return
+        if self.config.params_dtype.itemsize < 4:
+            corrected(ID, f"{NAME} would be ignored")
+        _send_in_fp32(self.config)  # bridges assign the field after the config is built
+        for name in ("self_attn_bda", "cross_attn_bda", "mlp_bda"):
+            if name in vars(self):  # an absent branch has a module here, and not a function
+                setattr(self, name, functools.partial(_add_in_fp32, vars(self)[name]))
+
+    return __init__
+
+
+def widen_the_sends(original: Function) -> Function:
+    def __post_init__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _send_in_fp32(self)
+        return original(self, *args, **kwargs)
+
+    return __post_init__
+
+
+def _to_weight_type(norm: Any, inputs: tuple[Any, ...]) -> Any:
+    import torch
+
+    return inputs if torch.is_autocast_enabled() else (inputs[0].to(norm.weight.dtype), *inputs[1:])
+
+
+def narrow_the_input(original: Function) -> Function:
+    def __new__(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+        norm = original(cls, config, *args, **kwargs)
+        if config.fp32_residual_connection:
+            norm.register_forward_pre_hook(_to_weight_type)
+        return norm
+
+    return __new__
+
+
+PATCH = Patch(
+    id=ID,
+    symptom=f"With {NAME}=True, the layers' outputs are bf16",
+    when=on(">=0.11"),
+    kind="correction",
+    actions=[
+        wrap(
+            "megatron.core.transformer.transformer_layer:TransformerLayer.__init__",
+            widen_the_stream,
+            needed=mentions("mlp_bda"),
+            when=on("<0.17"),
+        ),
+        wrap(
+            "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
+            widen_the_sends,
+            needed=not_(mentions(NAME)),
+            when=on("<0.17"),
+        ),
+        *(
+            wrap(
+                f"megatron.core.{module}:WrappedTorchNorm.__new__",
+                narrow_the_input,
+                needed=not_(mentions(NAME)),
+                when=on(releases),
+            )
+            for module, releases in (("transformer.torch_norm", "<0.21"), ("ops.norm.torch_norm", ">=0.21"))
+        ),
+    ],
+)
