@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 Pairs = list[tuple[float, float]]
+Server = Callable[[Connection, bool], None]
 
 
 def in_turns(without: Callable[[], float], with_: Callable[[], float], rounds: int) -> Pairs:
@@ -81,9 +82,9 @@ def serve_steps(connection: Connection, patched: bool) -> None:
 
 
 @contextlib.contextmanager
-def trainer(patched: bool, losses: list[float]) -> Iterator[Callable[[], float]]:
+def trainer(serve: Server, patched: bool, losses: list[float]) -> Iterator[Callable[[], float]]:
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("fork").Process(target=serve_steps, args=(theirs, patched), daemon=True)
+    process = multiprocessing.get_context("fork").Process(target=serve, args=(theirs, patched), daemon=True)
     process.start()
     theirs.close()
 
@@ -98,7 +99,7 @@ def trainer(patched: bool, losses: list[float]) -> Iterator[Callable[[], float]]
     process.join()
 
 
-def step_times(rounds: int) -> tuple[Pairs, bool]:
+def step_times(rounds: int, serve: Server = serve_steps, steps_a_round: int = 200) -> tuple[Pairs, bool]:
     """Each round's median step without and with the patches, and whether all losses agree.
 
     A machine's speed drifts within a second, so two processes alternate step by step. Two processes also differ by
@@ -108,8 +109,8 @@ def step_times(rounds: int) -> tuple[Pairs, bool]:
 
     pairs, without, with_ = [], [], []
     for _ in range(rounds):
-        with trainer(False, without) as unpatched, trainer(True, with_) as patched:
-            steps = in_turns(unpatched, patched, 200)
+        with trainer(serve, False, without) as unpatched, trainer(serve, True, with_) as patched:
+            steps = in_turns(unpatched, patched, steps_a_round)
         baseline = statistics.median(first for first, _ in steps)
         pairs.append((baseline, baseline * statistics.median(second / first for first, second in steps)))
     return pairs, without == with_

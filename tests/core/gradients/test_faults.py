@@ -1,0 +1,65 @@
+"""Each fault that a cell of the sweep shows: the symptom without its patch, and the oracle's step with it."""
+
+import pytest
+
+from mcompat.patches.manifest import PATCHES
+from mcompat.versions import matches
+from tests.sweep.cells import cell
+from tests.sweep.run import sweep
+
+KINDS = {patch.id: patch.kind for patch in PATCHES}
+# The patch, the cell, the first and last minor release with the fault, and the outcome without the patch.
+FAULTS = [
+    ("two-rank-pipeline-order", "vpp", 11, 19, "wrong"),
+    ("expert-gradient-groups", "etp-below-tp+clip", 13, 18, "wrong"),
+    ("expert-gradient-groups", "etp-below-tp", 11, 12, "fails"),
+    ("expert-gradient-groups", "etp-above-tp", 11, 18, "wrong"),
+    ("expert-gradient-average", "etp-below-tp+average-in-collective", 11, 11, "fails"),
+    ("uninitialized-split-marks", "tp+uninitialized", 11, 17, "wrong"),
+    ("empty-microbatch", "three-values+empty-mask", 11, 14, "wrong"),
+    ("mtp-empty-mask", "mtp+empty-mask", 12, 16, "wrong"),
+    ("local-attention-mtp", "mtp+packed+recompute-uniform", 12, 15, "refused"),
+    ("local-attention-mtp", "mtp+packed-with-gaps", 16, 19, "wrong"),
+    ("mtp-recompute", "mtp+packed+recompute-uniform", 16, 18, "fails"),
+    ("mtp-recompute", "mtp+recompute-uneven", 14, 21, "fails"),
+    ("recompute-uneven-chunks", "recompute-uneven", 11, 16, "fails"),
+    ("recompute-without-te", "recompute-modules", 13, 19, "fails"),
+    ("moe-capacity-above-tokens", "roomy-capacity", 11, 15, "fails"),
+    ("padding-mask-later-stages", "sp+pp+padding-mask", 16, 21, "fails"),
+    ("cp-loss-scale", "cp+per-token", 11, 12, "wrong"),
+    ("moe-loss-scale", "cp+aux_loss+z-loss", 11, 15, "wrong"),
+    ("moe-loss-scale", "sp+aux_loss+per-token", 11, 18, "wrong"),
+    ("moe-loss-scale", "sp+z-loss+per-token", 11, 18, "wrong"),
+    ("moe-loss-scale", "seq_aux_loss+per-token", 16, 18, "wrong"),
+    ("moe-loss-scale", "cp+padding-mask+per-token", 19, 19, "wrong"),
+    ("moe-scores", "expert-bias", 11, 12, "wrong"),
+    ("mtp-loss-weights", "cp+mtp+per-token+uneven-mask", 12, 20, "wrong"),
+    ("mtp-loss-weights", "mtp+per-token", 12, 16, "wrong"),
+    ("mtp-loss-weights", "mtp+learned-positions", 12, 12, "wrong"),
+]
+
+
+def cases():
+    """CI takes the last release that has each fault."""
+    for patch, name, first, last, symptom in FAULTS:
+        marks = [pytest.mark.core(f">=0.{first},<0.{last + 1}"), *[pytest.mark.slow] * matches(f"<0.{last}")]
+        yield pytest.param(patch, cell(*name.split("+")), symptom, id=f"{patch}:{name}", marks=marks)
+
+
+@pytest.mark.core(">=0.14,<0.15")
+def test_a_balancing_loss_that_the_release_lacks_is_refused_on_every_stage():
+    case = cell("pp", "global_aux_loss")
+    assert [sweep([case], skip=skip)[case].outcome for skip in ("global-aux-loss-absent", ())] == ["wrong", "refused"]
+
+
+@pytest.mark.parametrize(("patch", "case", "symptom"), list(cases()))
+def test_the_patch_makes_the_difference(patch, case, symptom):
+    numerics = "0.21" if KINDS[patch] == "alignment" else "none"
+    [without] = sweep([case], numerics=numerics, skip=patch).values()
+    [within] = sweep([case], numerics=numerics).values()
+    assert (without.outcome, within.outcome) == (symptom, "agrees"), (without, within)
+    if KINDS[patch] == "alignment":
+        assert any(f"MCOMPAT_ENABLE={patch}" in message for message in without.warnings)
+        assert not any("MCOMPAT_NUMERICS" in message for message in within.warnings)
+    elif symptom == "wrong":
+        assert any(f"{patch!r} corrects this run" in message for message in within.warnings)
