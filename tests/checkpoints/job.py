@@ -18,8 +18,15 @@ LAYOUTS = {
     "tp2": {"tensor_model_parallel_size": 2},
     "pp2": {"pipeline_model_parallel_size": 2},
     "ep2": {"expert_model_parallel_size": 2},
+    "dp4": {},
 }
 FURTHER_STEPS = 2
+# The settings of the precision-aware optimizer.
+PRECISIONS = {
+    "remainders": {},
+    "whole": {"store_param_remainders": False},
+    "bf16-moments": {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +51,21 @@ class Job:
     format: str | None = None
     metadata: tuple = ()
     is_loading: bool = True
+    lr: float = 1e-2
+    scaled: tuple = ()  # pairs of a part of a parameter's name and a factor for its learning rate
+    experts_apart: bool = False  # an optimizer for the experts, as expert parallelism gives them
+    te: bool = False  # TransformerEngine's layers
+    precision: str | None = None  # a key of PRECISIONS
+    offload: float | None = None
+    fp8: bool = False
 
     @property
     def ranks(self):
-        return 1 if self.layout == "one" else 2
+        return {"one": 1, "dp4": 4}.get(self.layout, 2)
+
+    @property
+    def has_remainders(self):
+        return self.precision in ("remainders", "bf16-moments") and self.offload is None
 
 
 def forking():
@@ -66,6 +84,37 @@ def _fully_parallel(direction):
     return wrapper(inner("torch_dist", 1) if direction == "Save" else inner(), parallel_state.get_data_parallel_group())
 
 
+def _rates(job):
+    """Arguments of `get_megatron_optimizer`. One factor is given as releases before 0.16 take it."""
+    from megatron.core import optimizer
+
+    if len(job.scaled) == 1:
+        ((part, factor),) = job.scaled
+        return {"scale_lr_cond": lambda name, _: part in name, "lr_mult": factor}
+    if not job.scaled:
+        return {}
+    own = {optimizer.ParamKey(name=f"*{part}*"): {"max_lr": job.lr * factor} for part, factor in job.scaled}
+    return {"config_overrides": {**optimizer.get_standard_config_overrides(optimizer.OptimizerConfig()), **own}}
+
+
+def _peak_rate(group):
+    return float(f"{group['max_lr'] * group['lr_mult']:.12g}")  # the same, whichever way a release spells it
+
+
+def _offloaded_step(hybrid, main):
+    """The count that the part of the optimizer that updates `main` would go on from."""
+    hybrid._sync_hdo_param_groups_to_sub_optimizers()  # as each step begins
+    for part in hybrid.sub_optimizers:
+        for group in part.param_groups:
+            if any(main is parameter for parameter in group["params"]):
+                return group.get("step") if part is hybrid.gpu_optimizer else part.state[main]["step"]
+
+
+def _whole(weights, main):
+    """Main weights that may be remainders: each is the distance from its bf16 weight, in steps of fp32."""
+    return (weights.float().view(torch.int32) + main).view(torch.float32) if main.dtype == torch.int16 else main
+
+
 def _value_error(model, batch):
     output = model(**batch)
     return (output[..., 0] - batch["input_ids"] / 10).square() if output.shape[-1] == 1 else output
@@ -79,7 +128,7 @@ class Run:
         from megatron.core.distributed import finalize_model_grads as finalize
         from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-        if getattr(Run, "layout", None) != job.layout:
+        if getattr(Run, "layout", None) != job.layout or not parallel_state.model_parallel_is_initialized():
             parallel_state.destroy_model_parallel()
             models.initialize(**LAYOUTS[job.layout])
             Run.layout = job.layout
@@ -89,13 +138,20 @@ class Run:
         fields["ffn_hidden_size"] = job.ffn
         if job.moe:
             fields.update(num_moe_experts=2, moe_token_dispatcher_type="alltoall", **LAYOUTS[job.layout])
+            fields["moe_grouped_gemm"] = job.te
+        if job.fp8:
+            fields.update(fp8="hybrid", fp8_amax_history_len=4)
         self.job = job
-        self.model = architectures.BUILDERS[job.architecture]({**precision, **fields}, job.tied)
+        self.model = architectures.BUILDERS[job.architecture]({**precision, **fields}, job.tied, job.te)
+        self.device = self.model.embedding.word_embeddings.weight.device if self.model.pre_process else "cpu"
+        self.model.to(self.device)
         if job.critic:
             mcompat.attach_value_head(self.model)
         for name, parameter in self.model.to(dtype).named_parameters():
             parameter.data.mul_(scale)
             parameter.requires_grad_(not (job.frozen and job.frozen in name))
+            if job.experts_apart:
+                parameter.allreduce = ".experts." not in name
         if job.fp32_head:
             self.model.output_layer.float()
         self.model.config.finalize_model_grads_func = finalize
@@ -105,21 +161,29 @@ class Run:
         )
         self.ddp = DistributedDataParallel(config=self.model.config, ddp_config=reduction, module=self.model)
         self.model.config.no_sync_func = self.ddp.no_sync
-        settings = {"lr": 1e-2, "min_lr": 0.0, "decoupled_lr": job.decoupled_lr, **precision}
+        settings = {"lr": job.lr, "min_lr": 0.0, "decoupled_lr": job.decoupled_lr, **precision}
         settings.update(optimizer="sgd" if job.sgd else "adam", use_distributed_optimizer=job.distributed)
         if job.fp16:  # a scale that grows during the run, so that a lost one shows
             settings.update(initial_loss_scale=4.0, loss_scale_window=1)
-        self.optimizer = get_megatron_optimizer(OptimizerConfig(**settings), [self.ddp])
+        if job.precision:
+            settings.update(use_precision_aware_optimizer=True, **PRECISIONS[job.precision])
+        if job.offload is not None:
+            settings.update(optimizer_cpu_offload=True, optimizer_offload_fraction=job.offload)
+        self.optimizer = get_megatron_optimizer(OptimizerConfig(**settings), [self.ddp], **_rates(job))
         self.model.config.grad_scale_func = self.optimizer.scale_loss
 
     def train(self, first, count):
         losses = []
         for step in range(first, first + count):
             for group in self.optimizer.param_groups:  # as a scheduler would
-                group.update(lr=group["max_lr"] / (1 + step), weight_decay=0.1 * group["wd_mult"])
-            loss = _value_error if self.job.critic else training.next_token_losses
-            losses.append(training.step(self.ddp, self.optimizer, step, loss))
+                group.update(lr=_peak_rate(group) / (1 + step), weight_decay=0.1 * group["wd_mult"])
+            losses.append(training.step(self.ddp, self.optimizer, step, self._token_losses))
         return losses
+
+    def _token_losses(self, model, batch):
+        copies = 2 if self.job.fp8 else 1  # its matrices need a multiple of 16 tokens
+        batch = {name: torch.cat([value] * copies).to(self.device) for name, value in batch.items()}
+        return (_value_error if self.job.critic else training.next_token_losses)(model, batch)
 
     def request(self, **options):
         weights = self.model.sharded_state_dict()
@@ -162,7 +226,13 @@ class Run:
                     owners = optimizer.float16_groups[index]
                 for owner, main in zip(owners, group["params"], strict=True):
                     start = optimizer._get_model_param_range_map(owner)["param"].start if self.job.distributed else 0
-                    yield owner, slice(start, start + main.numel()), group, {"main": main, **inner.state.get(main, {})}
+                    state = dict(inner.state.get(main, {}))
+                    if isinstance(getattr(inner, "param_to_inner_param", None), dict):  # the offloading optimizer
+                        state["master_param"] = inner.param_to_inner_param[main]
+                        group = {**group, "step": _offloaded_step(inner, state["master_param"])}
+                        state.pop("step", None)
+                    state["main"] = _whole(main.detach(), state.get("master_param", main))
+                    yield owner, slice(start, start + main.numel()), group, state
 
     def snapshot(self):
         """The step counts, and each parameter's settings, weights and moments, whole whatever the layout."""
@@ -175,10 +245,11 @@ class Run:
         for owner, span, group, state in self._held():
             state["weights"] = owner.detach().view(-1)[span]
             steps.add(int(state.get("step", group.get("step") or 0)))
-            groups.add((shardings[id(owner)].key, *map(group.get, ("wd_mult", "max_lr", "lr", "weight_decay"))))
+            settings = group["wd_mult"], _peak_rate(group), group["lr"], group["weight_decay"]
+            groups.add((shardings[id(owner)].key, *settings))
             for name in ("main", "weights", *(["momentum_buffer"] if self.job.sgd else ["exp_avg", "exp_avg_sq"])):
                 local = torch.full(owner.shape, torch.nan)
-                local.view(-1)[span] = state[name].detach().view(-1) if name in state else 0
+                local.view(-1)[span] = state[name].detach().view(-1).cpu() if name in state else 0
                 entry = shardings[id(owner)]
                 shards = dataclasses.replace(entry, data=local).build() if hasattr(entry, "build") else [entry]
                 for shard in shards:
@@ -205,7 +276,10 @@ class Run:
 
 
 def with_its_adam(job):
-    return fused_adam.in_place_of_apex() if job.fused else contextlib.nullcontext()
+    from megatron.core.optimizer import distrib_optimizer
+
+    stand_in = (job.fused or job.precision) and not distrib_optimizer.HAVE_APEX_OR_TE
+    return fused_adam.in_place_of_the_real_one() if stand_in else contextlib.nullcontext()
 
 
 def uninterrupted(job, folder=None, **common):
@@ -255,3 +329,14 @@ def assert_same_run(actual, expected, tolerance=0.0):
     assert_same_state(actual["before"], expected["before"])
     assert_same_state(actual["after"], expected["after"], tolerance)
     torch.testing.assert_close(actual["losses"], expected["losses"], rtol=tolerance, atol=0)
+
+
+def assert_resumed(scenario, actual, expected):
+    """As `assert_same_run`, but a remainder cannot hold a whole main weight that lies just between two bf16 values."""
+    if scenario.resumed.has_remainders and not scenario.saved.has_remainders:
+        tensors = dict(expected["before"]["tensors"])
+        for key in (key for key in tensors if key.startswith("main of ")):
+            bits, weights = (tensors[name].view(torch.int32) for name in (key, key.replace("main", "weights", 1)))
+            tensors[key] = (bits - (bits - weights == 0x8000).int()).view(torch.float32)
+        expected = {**expected, "before": {**expected["before"], "tensors": tensors}}
+    assert_same_run(actual, expected, scenario.tolerance)

@@ -1,6 +1,8 @@
-"""Checkpoints that Megatron as published wrote, with the torch and numpy of its time.
+"""Checkpoints that the tests cannot write for themselves.
 
-`nox -s checkpoint_fixtures` makes them again. Only mcompat's CPU device is on while they are written.
+Megatron as published wrote `FIXTURES`, with the torch and numpy of its time and only mcompat's CPU device on.
+`nox -s checkpoint_fixtures` makes them again. `WITH_TE` were written on a GPU with TransformerEngine 2.21, by mcompat at
+commit 1a1588e: `python -m tests.checkpoints.published VERSION-te`, with that commit's package first on the path.
 """
 
 import argparse
@@ -10,10 +12,11 @@ import os
 import sys
 import tarfile
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-import tests.conftest  # noqa: F401  (sets the environment, before torch loads)
 from tests.checkpoints.job import Job
+from tests.checkpoints.scenarios import TE, TE_AWARE
 
 FOLDER = Path(__file__).with_name("fixtures")
 
@@ -23,6 +26,13 @@ FIXTURES = {
     "0.11.0-flattened": Job(layout="dp2", bf16=True, fused=True),
     "0.13.1-flattened": Job(layout="tp2", tied=True),
     "0.15.3-buckets": Job(layout="dp2", bf16=True, fused=True, format="dp_reshardable"),
+}
+WITH_TE = {
+    "0.14.0-te-remainders": TE_AWARE,
+    "0.16.1-te-remainders-as-floats": TE_AWARE,
+    "0.16.1-te-experts": replace(TE, moe=True, ffn=16),
+    "0.18.2-te-fp8": replace(TE, fp8=True, ffn=16),
+    "0.21.0-te-remainders-in-buckets": replace(TE_AWARE, format="dp_reshardable"),
 }
 
 
@@ -45,7 +55,7 @@ def write_in(scratch, name):
 
     os.chdir(scratch)  # torch records the path that it saves to
     common = {"args": argparse.Namespace(seed=7, order=numpy.array([5], dtype="uint32"))}
-    record = job.uninterrupted(FIXTURES[name], "checkpoint", **common)
+    record = job.uninterrupted({**FIXTURES, **WITH_TE}[name], "checkpoint", **common)
     return {"digest": digest(record["before"]), "steps": record["before"]["steps"], "losses": record["losses"]}
 
 
@@ -55,11 +65,14 @@ def _anonymous(member):
 
 if __name__ == "__main__":
     from tests.checkpoints import published
+    from tests.support.gpu import on_gpu
     from tests.support.processes import stock
 
-    for name in (name for name in FIXTURES if name.startswith(sys.argv[1])):
+    run, jobs = (on_gpu, WITH_TE) if "-te" in sys.argv[1] else (stock, FIXTURES)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    for name in (name for name in jobs if name.startswith(sys.argv[1])):
         with tempfile.TemporaryDirectory() as scratch:
-            expected = stock(published.write_in, scratch, name, ranks=FIXTURES[name].ranks)[0]
+            expected = run(published.write_in, scratch, name, ranks=jobs[name].ranks)[0]
             Path(scratch, "expected.json").write_text(json.dumps(expected))
             with tarfile.open(FOLDER / f"{name}.tar.xz", "w:xz") as packed:
                 for entry in ("checkpoint", "expected.json"):

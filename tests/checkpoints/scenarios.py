@@ -6,6 +6,9 @@ from typing import NamedTuple
 from tests.checkpoints.job import Job
 
 
+_ARITHMETIC = ("layout", "fused", "te", "precision", "offload", "experts_apart")
+
+
 class Scenario(NamedTuple):
     saved: Job
     resumed: Job
@@ -14,10 +17,10 @@ class Scenario(NamedTuple):
     def tolerance(self):
         """For the steps after the resumption: zero, unless something makes them round differently."""
         saved, resumed = self
-        if (saved.layout, saved.fused) != (resumed.layout, resumed.fused):
-            return 1e-3
+        if any(getattr(saved, name) != getattr(resumed, name) for name in _ARITHMETIC):
+            return 0.05 if saved.bf16 else 1e-3
         # The releases weight the experts' outputs in different places, and sort decoupled groups differently.
-        return (0.05 if saved.bf16 else 1e-4) if saved.moe or saved.decoupled_lr else 0.0
+        return (0.05 if saved.bf16 else 1e-4) if saved.moe or saved.decoupled_lr or saved.scaled else 0.0
 
 
 def _scenario(job, **changes):
@@ -25,6 +28,9 @@ def _scenario(job, **changes):
 
 
 PLAIN = Job(distributed=False)
+AWARE = Job(bf16=True, fused=True, precision="remainders")
+DENSE_FIRST = Job(architecture="deepseek", moe=True, layout="pp2", fused=True, experts_apart=True)
+LAYERED_RATES = (("linear_fc2", 0.1), ("linear_qkv", 0.01))
 
 # Megatron's default arguments.
 DEFAULTS = {
@@ -54,8 +60,7 @@ OTHERS = {
     "buckets-to-one": _scenario(Job(layout="dp2", buckets=True, format="dp_reshardable"), layout="one", format=None),
     "buckets-to-buckets": _scenario(Job(layout="dp2", bf16=True, format="dp_reshardable")),
     "gathered": _scenario(Job(layout="dp2", buckets=True, format="dp_zero_gather_scatter"), format=None),
-    # Up to 0.12, the bucket before a tied embedding cannot end in padding.
-    "pipeline": _scenario(Job(layout="pp2", tied=True, ffn=64)),
+    "pipeline": _scenario(Job(layout="pp2", tied=True)),
     "plain-pipeline-critic": _scenario(replace(PLAIN, layout="pp2", bf16=True, critic=True)),
     "plain-tensor-to-data-parallel": _scenario(replace(PLAIN, layout="tp2"), layout="dp2"),
     "experts-joined": _scenario(Job(layout="ep2", moe=True), layout="dp2"),
@@ -72,5 +77,48 @@ OTHERS = {
     "plain-sgd-without-is-loading": _scenario(replace(PLAIN, sgd=True, bf16=True), is_loading=False),
     "plain-sgd-unstepped": _scenario(replace(PLAIN, sgd=True, steps=0)),
     "fully-parallel": _scenario(Job(layout="dp2", bf16=True, fully_parallel=True)),
+    "remainders": _scenario(AWARE),
+    "remainders-without-is-loading": _scenario(replace(AWARE, layout="dp2", buckets=True), is_loading=False),
+    "remainders-in-buckets": _scenario(replace(AWARE, format="dp_reshardable")),
+    "remainders-gathered": _scenario(replace(AWARE, layout="dp2", format="dp_zero_gather_scatter")),
+    "remainders-unstepped": _scenario(replace(AWARE, steps=0)),
+    "remainders-to-ordinary": _scenario(AWARE, precision=None),
+    "remainders-in-buckets-to-torch": _scenario(replace(AWARE, format="dp_reshardable"), precision=None, fused=False),
+    "ordinary-to-remainders": _scenario(replace(AWARE, precision=None), precision="remainders", layout="tp2"),
+    "lower-rate": _scenario(Job(scaled=LAYERED_RATES[:1]), lr=1e-3),
+    "plain-lower-rates": _scenario(replace(PLAIN, scaled=LAYERED_RATES), lr=1e-3),
+    "rate-of-the-last-stage": _scenario(Job(layout="pp2", scaled=(("output_layer", 0.1),)), lr=1e-3),
+    "dense-first-stage": _scenario(DENSE_FIRST),
+    "dense-first-stage-into-buckets": _scenario(DENSE_FIRST, format="dp_reshardable"),
+    "dense-first-stage-from-buckets": _scenario(replace(DENSE_FIRST, format="dp_reshardable"), format=None),
+    "dense-first-stage-to-one": _scenario(replace(DENSE_FIRST, fused=False), layout="one"),
 }
 SCENARIOS = {**DEFAULTS, **OTHERS}
+
+# These need a GPU and TransformerEngine.
+TE = Job(te=True, bf16=True, fused=True, ffn=64)
+TE_AWARE = replace(TE, precision="remainders")
+TE_MODELS = {
+    "te": _scenario(TE),
+    "te-plain": _scenario(replace(TE, distributed=False)),
+    "te-experts": _scenario(replace(TE, moe=True)),
+    "te-fp8": _scenario(replace(TE, fp8=True)),
+    "te-remainders": _scenario(TE_AWARE),
+}
+TE_CHANGES = {
+    "te-whole": _scenario(replace(TE, precision="whole"), is_loading=False),
+    "te-bf16-moments": _scenario(replace(TE, precision="bf16-moments")),
+    "te-remainders-in-buckets": _scenario(replace(TE_AWARE, format="dp_reshardable")),
+    "te-remainders-to-ordinary": _scenario(TE_AWARE, precision=None),
+    "te-ordinary-to-remainders": _scenario(TE, precision="remainders"),
+    "te-offloaded": _scenario(replace(TE, offload=0.5)),
+    "te-offloaded-whole": _scenario(replace(TE_AWARE, offload=0.5)),
+    "te-offloaded-in-buckets": _scenario(replace(TE_AWARE, offload=1.0, format="dp_reshardable"), is_loading=False),
+    "te-offloaded-to-remainders": _scenario(replace(TE_AWARE, offload=0.5), offload=None),
+    "te-ordinary-to-offloaded": _scenario(TE, offload=0.5),
+    "te-remainders-to-offloaded": _scenario(TE_AWARE, offload=0.5),
+    "te-fp8-experts": _scenario(replace(TE, fp8=True, moe=True)),
+    "local-to-te": _scenario(replace(TE, te=False, moe=True), te=True),
+    "te-to-local": _scenario(replace(TE, moe=True), te=False),
+}
+WITH_TE = {**TE_MODELS, **TE_CHANGES}

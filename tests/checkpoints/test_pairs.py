@@ -28,7 +28,7 @@ def cases(names):
 def test_the_resumed_run_is_the_uninterrupted_one(source, name):
     scenario = SCENARIOS[name]
     resumed = patched(job.resumed, scenario.resumed, source / name, ranks=scenario.resumed.ranks)[0]
-    job.assert_same_run(resumed, torch.load(source / f"{name}.pt"), scenario.tolerance)
+    job.assert_resumed(scenario, resumed, torch.load(source / f"{name}.pt"))
 
 
 @cases(CONVERTED)

@@ -45,5 +45,6 @@ def step(ddp, optimizer, seed=0, token_losses=next_token_losses):
     )
     optimizer.step()
     total = torch.tensor([sum(report["loss"] for report in reports), len(reports)], dtype=torch.float64)
+    total = total.cuda() if torch.distributed.get_backend() == "nccl" else total
     torch.distributed.all_reduce(total)
     return (total[0] / total[1]).item()

@@ -25,7 +25,7 @@ def test_the_resumed_run_is_the_uninterrupted_one(name, tmp_path):
     scenario = SCENARIOS[name]
     expected = save(scenario.saved, tmp_path)
     resumed = patched(job.resumed, scenario.resumed, tmp_path, ranks=scenario.resumed.ranks)[0]
-    job.assert_same_run(resumed, expected, scenario.tolerance)
+    job.assert_resumed(scenario, resumed, expected)
     assert resumed["after"]["steps"] == [0 if scenario.saved.sgd else scenario.saved.steps + job.FURTHER_STEPS]
 
 
