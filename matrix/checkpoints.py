@@ -22,12 +22,13 @@ _BOUNDARIES = {
 }
 _IN_CI = (
     *("plain", "plain-bf16-moe-critic", "distributed", "distributed-bf16-moe-critic", "distributed-decoupled-rate"),
-    *("data-to-tensor-parallel", "expert-parallel", "fused", "fused-buckets"),
+    *("data-to-tensor-parallel", "expert-parallel", "fused", "fused-buckets", "remainders"),
 )
 
 
-def _pairs(session: nox.Session, sources: Mapping[str, Sequence[str]], scenarios: Sequence[str] = ()) -> None:
+def _pairs(session: nox.Session, sources: Mapping[str, Sequence[str]], scenarios: Sequence[str], draws: str) -> None:
     """One process for each release saves everything, and then one for each resumes everything."""
+    session.env.update(RESUME_RELEASES=" ".join(sources), RESUME_SEEDS=os.environ.get("RESUME_SEEDS", draws))
     with tempfile.TemporaryDirectory() as folder:
         for version in sources:
             saver = ("-m", "tests.checkpoints.save_all", f"{folder}/{version}", *scenarios)
@@ -41,13 +42,13 @@ def _pairs(session: nox.Session, sources: Mapping[str, Sequence[str]], scenarios
 def checkpoints(session: nox.Session) -> None:
     """The `mcompat checkpoint` commands, and a pair of releases across each change of format, in each direction."""
     run.pytest(session, environments.core("0.16.1"), "tests/distcp")
-    _pairs(session, _BOUNDARIES, _IN_CI)
+    _pairs(session, _BOUNDARIES, _IN_CI, "0:24")
 
 
 @nox.session(tags=["full"])
 def checkpoint_pairs(session: nox.Session) -> None:
-    """All 121 pairs of releases, with every scenario or with those named after `--`."""
-    _pairs(session, dict.fromkeys(CORE_RELEASES, CORE_RELEASES), session.posargs)
+    """All 121 pairs of releases, with every scenario or those named after `--`, and 600 random draws."""
+    _pairs(session, dict.fromkeys(CORE_RELEASES, CORE_RELEASES), session.posargs, "0:600")
 
 
 @nox.session

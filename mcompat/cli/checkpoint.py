@@ -17,6 +17,8 @@ from mcompat.errors import UsageError
 if TYPE_CHECKING:
     from mcompat.distcp.summary import Summary, Tensors, Verdict
 
+_EITHER = "a checkpoint, or the folder of a run, for its latest step"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
@@ -25,10 +27,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="say which releases could have written it, what it holds and whether it loads here",
         epilog="Exits with 1 if it does not load here even with mcompat, and with 2 if it is damaged.",
     )
-    inspect.add_argument("folder", type=Path, metavar="DIR")
+    inspect.add_argument("folder", type=Path, metavar="DIR", help=_EITHER)
+    inspect.add_argument("--checksums", action="store_true", help="read every byte, even of more than 1 GB")
     inspect.add_argument("--json", action="store_true", help="print JSON")
     convert = actions.add_parser("convert", help="write a copy that another release loads without mcompat")
-    convert.add_argument("source", type=Path, metavar="SRC")
+    convert.add_argument("source", type=Path, metavar="SRC", help=_EITHER)
     convert.add_argument("destination", type=Path, metavar="DST", help="must not exist")
     convert.add_argument("--to", required=True, metavar="VERSION", help="the megatron-core release, such as 0.16")
     convert.add_argument(
@@ -64,7 +67,7 @@ def _verdict(verdict: Verdict) -> list[str]:
     return [{True: "loads", False: "does not load", None: "unknown"}[verdict.loads], *verdict.reasons]
 
 
-def _print(summary: Summary) -> None:
+def _text(summary: Summary) -> str:
     optimizers = [
         f"{one.place}: {one.format}"
         + (f", {one.chained} chained" if one.chained > 1 else "")
@@ -77,12 +80,13 @@ def _print(summary: Summary) -> None:
         "weights": [_tensors(summary.weights)],
         "optimizer": [_tensors(summary.optimizer_state), *optimizers],
         "other state": [f"{summary.objects} sharded objects; common keys: {', '.join(summary.common_keys) or 'none'}"],
+        "checked": summary.checked,
+        "not checked": summary.not_checked,
         "installed": [f"megatron-core {summary.installed}" if summary.installed else "no megatron-core"],
         "with mcompat": _verdict(summary.with_mcompat),
         "without mcompat": _verdict(summary.without_mcompat),
     }
-    for label, (first, *details) in rows.items():
-        print(f"{label:17}{first}", *(f"{'':19}{detail}" for detail in details), sep="\n")
+    return "\n".join(f"{label:17}" + f"\n{'':19}".join(lines) for label, lines in rows.items())
 
 
 @contextlib.contextmanager
@@ -108,29 +112,48 @@ def _progress(total: int) -> Iterator[Callable[[int], object]]:
 
 
 def _inspect(args: argparse.Namespace) -> int:
+    from mcompat.distcp.runs import checkpoints_in
     from mcompat.distcp.summary import summarize
 
     try:
-        summary = summarize(args.folder, args.allow)
+        summaries = [summarize(folder, args.allow, args.checksums) for folder in checkpoints_in(args.folder)]
     except OSError as error:
         raise UsageError(f"{args.folder} cannot be read: {error}") from error
     if args.json:
-        print(json.dumps(dataclasses.asdict(summary), indent=2))
+        records = list(map(dataclasses.asdict, summaries))
+        print(json.dumps(records if records[1:] else records[0], indent=2))
     else:
-        _print(summary)
-    return int(summary.with_mcompat.loads is False)
+        print("\n\n".join(map(_text, summaries)))
+    return int(any(summary.with_mcompat.loads is False for summary in summaries))
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """A scheduler's termination or a closed terminal then acts like Ctrl-C, which removes the partial copy."""
+
+    def unwind(number: int, frame: object) -> None:
+        for other in previous:  # a shell passes its own hang-up on, and a second one would interrupt the removal
+            signal.signal(other, signal.SIG_IGN)
+        sys.exit(128 + number)
+
+    # `nohup` ignores the hang-up, and that stays.
+    heeded = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.getsignal(number) for number in heeded}
+    try:
+        for number in previous:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _convert(args: argparse.Namespace) -> int:
     from mcompat.distcp.convert import convert
 
-    # A scheduler's SIGTERM then unwinds like Ctrl-C, which removes the partial copy.
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
+    with _unwinding_on_signals():
         plan = convert(args.source, args.destination, args.to, _progress, args.allow, args.grad_dtype)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-    print(f"wrote {args.destination} for megatron-core {args.to}")
+    print(f"wrote {args.destination} for megatron-core {args.to} from {plan.source.folder}")
     for line in (*plan.changes, *(f"note: {note}" for note in plan.notes)):
         print(f"  {line}")
     return 0

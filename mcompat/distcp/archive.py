@@ -43,12 +43,21 @@ class Extent(NamedTuple):
             while left:
                 piece = file.read(min(left, size))
                 if not piece:
-                    raise UsageError(f"{self.path} is truncated: it ends before byte {self.offset + self.length}")
+                    raise self._truncated()
                 left -= len(piece)
                 yield piece
 
     def read(self) -> bytes:
         return b"".join(self.pieces(self.length))
+
+    def read_into(self, target: memoryview) -> None:
+        with open(self.path, "rb", buffering=1024) as file:  # a buffered read goes on until it has everything
+            file.seek(self.offset)
+            if file.readinto(target) != self.length:
+                raise self._truncated()
+
+    def _truncated(self) -> UsageError:
+        return UsageError(f"{self.path} is truncated: it ends before byte {self.offset + self.length}")
 
 
 class _Window(io.RawIOBase):
@@ -111,7 +120,7 @@ def strides_of(shape: Sequence[int]) -> tuple[int, ...]:
 def read(source: Extent) -> Archive:
     """Parse the pickle and find the other members. No tensor's bytes are read."""
     members = {}
-    with open(source.path, "rb") as file:
+    with open(source.path, "rb", buffering=0) as file:
         try:
             with zipfile.ZipFile(_Window(file, source.offset, source.length)) as listing:
                 for member in listing.infolist():
@@ -124,6 +133,22 @@ def read(source: Extent) -> Archive:
         except (zipfile.BadZipFile, KeyError, OSError, ValueError, struct.error) as error:
             raise UsageError(f"{source} is truncated, or torch.save did not write it: {error}") from error
     return Archive(source, *pickles.loads(data, source), members)
+
+
+def verify(source: Extent, name: str, with_data: bool) -> bool:
+    """Check an archive's layout and checksums, without unpickling. Returns False if torch was told to write none."""
+    with open(source.path, "rb") as file:
+        try:
+            with zipfile.ZipFile(_Window(file, source.offset, source.length)) as listing:
+                has_checksums = any(member.CRC for member in listing.infolist())
+                for member in listing.infolist():
+                    is_read = has_checksums and (with_data or "/data/" not in member.filename)
+                    with listing.open(member) as stream:  # which compares its two headers, and at its end the checksum
+                        while is_read and stream.read(_PIECE):
+                            pass
+        except (zipfile.BadZipFile, EOFError, OSError, ValueError, NotImplementedError, RuntimeError) as error:
+            raise UsageError(f"{source} is damaged, where it holds {name}: {error}") from error
+    return has_checksums
 
 
 def write(file: IO[bytes], value: Any, members: Mapping[str, tuple[int, Iterable[bytes]]]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from mcompat.distcp import staging
 from mcompat.distcp.plan import Plan
 from mcompat.distcp.releases import known_series
+from mcompat.distcp.runs import checkpoints_in
 from mcompat.distcp.stored import Checkpoint
 from mcompat.distcp.translation import translate
 from mcompat.distcp.writer import Writer
@@ -31,6 +32,9 @@ def convert(
     destination = Path(os.path.abspath(destination))
     try:
         staging.require_absent(destination)
+        source, *others = checkpoints_in(source)
+        if others:
+            raise UsageError(f"there are several checkpoints; name one of {', '.join(map(str, (source, *others)))}")
         if source.resolve() in destination.resolve().parents:
             raise UsageError(f"{destination} is inside {source}, and the source is never written to")
         plan = translate(Plan(Checkpoint(source), target, allowed), grad_dtype)

@@ -11,6 +11,7 @@ Place = tuple[Any, ...]  # the keys that lead to it
 
 FORMAT = "param_state_sharding_type"
 METADATA_FORMAT = "distrib_optim_sharding_type"
+RECORD = "mcompat_groups"  # which parameters each group held
 
 # The distributed optimizer's formats. These two name each parameter, and so load on any parallel layout.
 FLATTENED = "fully_sharded_model_space"

@@ -45,11 +45,8 @@ class Checkpoint:
         if not self.folder.is_dir():
             raise UsageError(f"{self.folder} is not a folder")
         if not (self.folder / CONFIG).exists():
-            inner = sorted(path.parent for depth in ("*", "*/*") for path in self.folder.glob(f"{depth}/{CONFIG}"))
-            hint = (
-                f"did you mean {inner[-1]}?" if inner else "this is no distributed checkpoint, or its save was cut off"
-            )
-            raise UsageError(f"{self.folder / CONFIG} is missing; {hint}")
+            why = "this is no distributed checkpoint, or its save was cut off"
+            raise UsageError(f"{self.folder / CONFIG} is missing; {why}")
         try:
             config = json.loads(self._file(CONFIG).read())
             layout = config["sharded_backend"], config.get("sharded_backend_version", 1)

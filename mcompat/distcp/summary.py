@@ -1,4 +1,4 @@
-"""What `mcompat checkpoint inspect` reports. It reads the index and the small pickles, and no tensor data."""
+"""What `mcompat checkpoint inspect` reports."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mcompat.distcp import allow_list, archive, optimizers, releases
+from mcompat.distcp.integrity import Checks
 from mcompat.distcp.optimizers import FLATTENED, FORMATS, MIXED_PRECISION, PLAIN, Node, Place
 from mcompat.distcp.plan import Plan
 from mcompat.distcp.stored import COMMON_KEY, Checkpoint
@@ -17,6 +18,8 @@ from mcompat.distcp.tensors import StoredTensor
 from mcompat.distcp.translation import translate
 from mcompat.errors import UnsupportedError
 from mcompat.versions import installed, matches
+
+_ALWAYS_READ = 10**9  # bytes; the checksums of a larger checkpoint are compared only on request
 
 
 @dataclass
@@ -55,6 +58,8 @@ class Summary:
     installed: str | None
     with_mcompat: Verdict
     without_mcompat: Verdict
+    checked: list[str]
+    not_checked: list[str]
 
 
 def _tally(tensors: list[StoredTensor]) -> Tensors:
@@ -100,9 +105,19 @@ def _verdicts(checkpoint: Checkpoint, formats: set[str], allowed: Collection[str
     return Verdict(not obstacles, obstacles), Verdict(not obstacles and not needs, obstacles or needs or plan.notes)
 
 
-def summarize(folder: Path, allowed: Collection[str] = ()) -> Summary:
+def _checked(checkpoint: Checkpoint, checksums: bool) -> Checks:
+    records = {extent: key for key, extent in checkpoint.extents()}
+    records[checkpoint.common_archive.source] = "the common state"
+    checks = Checks(checkpoint, checksums or sum(extent.length for extent in records) <= _ALWAYS_READ)
+    for extent in sorted(records):
+        checks.record(records[extent], extent)
+    return checks
+
+
+def summarize(folder: Path, allowed: Collection[str] = (), checksums: bool = False) -> Summary:
     checkpoint = Checkpoint(folder)
     checkpoint.check()
+    checks = _checked(checkpoint, checksums)
     written_by, evidence = releases.possible_writers(checkpoint)
     found = [_optimizer(checkpoint, place, chain) for place, chain in optimizers.find(checkpoint.common)]
     common_keys = sorted(map(str, checkpoint.common))
@@ -125,4 +140,6 @@ def summarize(folder: Path, allowed: Collection[str] = ()) -> Summary:
         installed=core.version if core else None,
         with_mcompat=with_mcompat,
         without_mcompat=without_mcompat,
+        checked=checks.done,
+        not_checked=[*checks.not_done, "whether it fits your model"],
     )

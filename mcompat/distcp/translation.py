@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from typing import Any
 
-from mcompat.distcp import allow_list, optimizers
+from mcompat.distcp import allow_list, archive, extra_state, optimizers, remainders
 from mcompat.distcp.optimizers import (
     BUCKETS,
     BUFFER_TYPE,
@@ -215,8 +216,37 @@ def _param_groups(plan: Plan) -> None:
             )
 
 
+def _main_weights(plan: Plan) -> None:
+    """The unpatched releases resume remainders only from int16, and only from 0.14 on."""
+    kinds = {optimizers.kind_of(node) for node in _nodes(plan)}
+    if remainders.holds_remainders(plan.source):
+        is_int16 = any(tensor.dtype == "int16" for tensor in plan.source.tensors.values())
+        if not is_int16 or plan.target < (0, 14) or (FLATTENED in kinds and plan.target >= (0, 16)):
+            plan.refuse(f"it holds remainders of the main weights, which that release would misread. {_RESAVE}")
+        plan.notes.append("it holds remainders: without mcompat, only the precision-aware optimizer may load it")
+    elif any(optimizers.at(node, (optimizers.RECORD, "remainders")) for node in _nodes(plan)):
+        plan.notes.append("without mcompat, the precision-aware optimizer needs store_param_remainders=False for it")
+
+
+def _extra_states(plan: Plan) -> None:
+    firsts = [plan.source.objects[key] for key in extra_state.stored(plan.source).values()]
+    if plan.target < (0, 17) and any(b"safe_load_from_bytes" in source.read() for source in firsts):
+        plan.refuse(f"its FP8 state names safe_load_from_bytes, which starts in 0.17. {_RESAVE}")
+    if plan.target >= (0, 15):
+        return
+    for key, source in plan.source.objects.items():
+        attention = key.replace("attention.linear_proj._extra_state/", "attention.core_attention._extra_state/")
+        # Megatron's own layers save None, and TransformerEngine's a tensor.
+        if attention not in plan.source.objects and (beside := archive.read(source)).value != [None]:
+            members = {name: member for name, member in beside.members.items() if not name.startswith("data/")}
+            plan.objects[attention] = dataclasses.replace(beside, value=[None], members=members)
+            plan.changed("TransformerEngine's attention gets the empty extra state that it asks for")
+
+
 def translate(plan: Plan, grad_dtype: str | None = None) -> Plan:
     _container(plan)
+    _main_weights(plan)
+    _extra_states(plan)
     _optimizer_format(plan)
     _buffer_types(plan, grad_dtype)
     _chain_prefixes(plan)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import math
 import os
@@ -15,12 +14,12 @@ from typing import IO, Any
 
 from mcompat.distcp import archive, pickles
 from mcompat.distcp.archive import Archive, Extent
+from mcompat.distcp.integrity import MANIFEST, Checks, sha256
 from mcompat.distcp.plan import Part, Plan, PlannedTensor
 from mcompat.distcp.stored import COMMON_FILE, COMMON_KEY, CONFIG, INDEX, SHAPE_RECORD
 from mcompat.distcp.tensors import Shape
-from mcompat.errors import UnsupportedError, UsageError
+from mcompat.errors import UsageError
 
-_MANIFEST = "integrity.json"
 _TYPES = "torch.distributed.checkpoint.metadata"
 _WRITE_BEHIND = 32 * 1024 * 1024
 
@@ -45,13 +44,6 @@ def _entry(tensor: PlannedTensor) -> pickles.Symbol:
     return pickles.instance(_TYPES, "TensorStorageMetadata", properties=tensor.properties, size=size, chunks=chunks)
 
 
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    for piece in Extent.whole(path).pieces():
-        digest.update(piece)
-    return digest.hexdigest()
-
-
 class Writer:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._objects = plan, dict(plan.objects)
@@ -74,7 +66,7 @@ class Writer:
         """Whatever the program keeps beside the checkpoint."""
         source = self._plan.source
         own = {extent.path for _, extent in source.extents()}
-        own |= {source.folder / name for name in (CONFIG, INDEX, COMMON_FILE, _MANIFEST, *self._shards)}
+        own |= {source.folder / name for name in (CONFIG, INDEX, COMMON_FILE, MANIFEST, *self._shards)}
         for path in sorted(set(source.folder.rglob("*")) - own):
             if not path.is_dir() and not path.is_file():
                 raise UsageError(f"{path} is neither a file nor a folder, so it cannot be copied")
@@ -83,7 +75,8 @@ class Writer:
     def write(self, folder: Path, advance: Callable[[int], object]) -> None:
         """`advance` is told the number of bytes that each step copied."""
         self._advance = advance
-        has_manifest = self._check_manifest()
+        # New checksums must not vouch for bytes that the old ones would have rejected.
+        self._checks = Checks(self._plan.source, with_data=True)
         storage = {}
         for name, items in self._shards.items():
             storage.update(self._write_shard(folder / name, items))
@@ -92,30 +85,15 @@ class Writer:
         config: dict[str, Any] = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
         if not self._embeds_common:
             config.update(common_backend="torch", common_backend_version=1)
+            self._checks.record("the common state", self._plan.common.source)
             with open(folder / COMMON_FILE, "xb") as file:
                 archive.write(file, self._plan.common.value, archive.portable_members(self._plan.common))
         (folder / INDEX).write_bytes(pickles.dumps(self._index(storage), protocol=4))
         (folder / CONFIG).write_text(json.dumps(config))  # this file marks a folder as a checkpoint
-        if has_manifest:
-            files = {path.name: _sha256(path) for path in sorted(folder.iterdir()) if path.is_file()}
-            (folder / _MANIFEST).write_text(json.dumps({"algorithm": "sha256", "files": files}, indent=2))
-
-    def _check_manifest(self) -> bool:
-        """A new manifest must not vouch for bytes that the old one would have rejected."""
-        path = self._plan.source.folder / _MANIFEST
-        if not path.exists():
-            return False
-        try:
-            manifest = json.loads(path.read_bytes())
-            algorithm, files = manifest.get("algorithm", "sha256"), dict(manifest["files"])
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise UsageError(f"{path} is damaged: {error!r}") from error
-        if algorithm != "sha256":
-            raise UnsupportedError(f"{path} uses the unknown algorithm {algorithm!r}")
-        for name, digest in files.items():
-            if not (path.parent / name).is_file() or _sha256(path.parent / name) != digest:
-                raise UsageError(f"{path.parent / name} does not match its checksum in {_MANIFEST}")
-        return True
+        self._plan.notes += [f"not checked: {what}" for what in self._checks.not_done]
+        if self._checks.has_manifest:
+            files = {path.name: sha256(path) for path in sorted(folder.iterdir()) if path.is_file()}
+            (folder / MANIFEST).write_text(json.dumps({"algorithm": "sha256", "files": files}, indent=2))
 
     def _counted(self, extents: Iterable[Extent]) -> Iterator[bytes]:
         for extent in extents:
@@ -148,6 +126,8 @@ class Writer:
         return written
 
     def _write_item(self, file: IO[bytes], key: str, item: Item) -> None:
+        for source in _sources(item):
+            self._checks.record(key, source)
         if isinstance(item, Archive):
             archive.write(file, item.value, archive.portable_members(item))
             self._advance(item.source.length)

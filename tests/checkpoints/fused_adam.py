@@ -95,17 +95,12 @@ def in_place_of_the_real_one():
 
     # `OptimizerConfig` imports the class, to see whether it is precision-aware.
     package = "transformer_engine.pytorch.optimizers"
-    modules = dict.fromkeys((package, "transformer_engine"), types.SimpleNamespace(FusedAdam=GroupStepAdam))
-    validate = optimizer.OptimizerConfig.__post_init__
-
-    def validate_beside_it(config):
-        with mock.patch.dict(sys.modules, modules):
-            validate(config)
-
+    sys.modules[package] = types.SimpleNamespace(FusedAdam=GroupStepAdam)
     with (
-        mock.patch.object(optimizer.OptimizerConfig, "__post_init__", validate_beside_it),
+        contextlib.ExitStack() as stack,
         mock.patch.dict(vars(optimizer_config), is_te_min_version=recent),
         mock.patch.dict(vars(optimizer), Adam=GroupStepAdam, USING_PYTORCH_OPTIMIZER=False, is_te_min_version=recent),
         mock.patch.dict(vars(distrib_optimizer), Adam=GroupStepAdam, HAVE_APEX_OR_TE=True, USING_APEX_OPTIMIZER=True),
     ):
+        stack.callback(sys.modules.pop, package)
         yield

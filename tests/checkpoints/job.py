@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import multiprocessing
+import re
 from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.distributed.checkpoint import CheckpointException
 
 import mcompat
+from mcompat.errors import MCompatError
 from tests.checkpoints import architectures, fused_adam
 from tests.support import models, training
 
@@ -128,7 +131,7 @@ class Run:
         from megatron.core.distributed import finalize_model_grads as finalize
         from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-        if getattr(Run, "layout", None) != job.layout or not parallel_state.model_parallel_is_initialized():
+        if getattr(Run, "layout", "one") != job.layout or not parallel_state.model_parallel_is_initialized():
             parallel_state.destroy_model_parallel()
             models.initialize(**LAYOUTS[job.layout])
             Run.layout = job.layout
@@ -299,6 +302,19 @@ def resumed(job, folder, **options):
         return run.finish()
 
 
+def resumed_or_refused(job, folder):
+    """The run's record, or a refusal's text, having checked that the refusal changed nothing. Ranks catch their own."""
+    with with_its_adam(job):
+        run = Run(job, scale=0.5)
+        before = run.snapshot()
+        try:
+            run.load(folder)
+        except (MCompatError, CheckpointException) as error:
+            assert_same_state(run.snapshot(), before)
+            return f"{type(error).__name__}: {error}"
+        return run.finish()
+
+
 def loaded_by_stock(job, folder):
     """The state that Megatron as published gets from a checkpoint, asked for in the format that this records."""
     import numpy
@@ -315,7 +331,20 @@ def loaded_by_stock(job, folder):
         return run.snapshot()
 
 
+def _under_fused_names(state):
+    """Where the model's layers decide whether a norm has a key of its own."""
+
+    def fused(key):
+        return re.sub(r"\.(q|kv)_layernorm\.", r".linear_\1_up_proj.layer_norm_", key).replace(
+            ".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_"
+        )
+
+    groups = sorted((fused(key), *settings) for key, *settings in state["groups"])
+    return {**state, "groups": groups, "tensors": {fused(key): value for key, value in state["tensors"].items()}}
+
+
 def assert_same_state(actual, expected, tolerance=0.0):
+    actual, expected = map(_under_fused_names, (actual, expected))
     assert actual["steps"] == expected["steps"]
     assert actual["groups"] == expected["groups"]
     assert actual["tensors"].keys() == expected["tensors"].keys()

@@ -1,8 +1,8 @@
 """Checkpoints that the tests cannot write for themselves.
 
 Megatron as published wrote `FIXTURES`, with the torch and numpy of its time and only mcompat's CPU device on.
-`nox -s checkpoint_fixtures` makes them again. `WITH_TE` were written on a GPU with TransformerEngine 2.21, by mcompat at
-commit 1a1588e: `python -m tests.checkpoints.published VERSION-te`, with that commit's package first on the path.
+`nox -s checkpoint_fixtures` makes them again. `WITH_TE` were written on a GPU with TransformerEngine 2.21, by mcompat
+at commit 1a1588e: `python -m tests.checkpoints.published VERSION-te`, with that commit's package first on the path.
 """
 
 import argparse

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from tests.checkpoints.job import Job
 
-
 _ARITHMETIC = ("layout", "fused", "te", "precision", "offload", "experts_apart")
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from mcompat.cli import main
 from mcompat.distcp.summary import summarize
 from mcompat.versions import installed, matches
-from tests.checkpoints import job
+from tests.checkpoints import draws, job
 from tests.checkpoints.scenarios import SCENARIOS
 from tests.support.processes import patched, stock
 
@@ -29,6 +30,19 @@ def test_the_resumed_run_is_the_uninterrupted_one(source, name):
     scenario = SCENARIOS[name]
     resumed = patched(job.resumed, scenario.resumed, source / name, ranks=scenario.resumed.ranks)[0]
     job.assert_resumed(scenario, resumed, torch.load(source / f"{name}.pt"))
+
+
+@pytest.mark.parametrize("draw", [draw for draw in draws.chosen() if matches(f"=={draw.loader}")], ids=lambda d: d.name)
+def test_a_drawn_resume_is_exact_or_refused_on_every_rank(draw):
+    source, scenario = SOURCES[0].with_name(draw.saver), draw.scenario
+    print(draw)
+    outcomes = patched(job.resumed_or_refused, scenario.resumed, source / draw.name, ranks=scenario.resumed.ranks)
+    refusals = [outcome for outcome in outcomes if isinstance(outcome, str)]
+    if refusals:
+        assert len(refusals) == len(outcomes)
+        assert all(re.search(draw.excuse, refusal) for refusal in refusals)
+    else:
+        job.assert_resumed(scenario, outcomes[0], torch.load(source / f"{draw.name}.pt"))
 
 
 @cases(CONVERTED)

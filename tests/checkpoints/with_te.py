@@ -1,7 +1,7 @@
 """Resume across releases on a GPU, with TransformerEngine.
 
-    python -m tests.checkpoints.with_te save FOLDER/VERSION [SCENARIO...]     with each release
-    python -m tests.checkpoints.with_te resume FOLDER [SCENARIO...]           then with each again
+python -m tests.checkpoints.with_te save FOLDER/VERSION [SCENARIO...]     with each release
+python -m tests.checkpoints.with_te resume FOLDER [SCENARIO...]           then with each again
 """
 
 import os

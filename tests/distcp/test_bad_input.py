@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 
-from mcompat.distcp import pickles
+from mcompat.distcp import archive, pickles, summary
 from mcompat.distcp.stored import Checkpoint
 from tests.checkpoints.payload import MakesAFolder
 
@@ -50,10 +50,53 @@ def test_an_unknown_optimizer_format_is_named(either, source):
     assert "unknown format 'by_moonlight'" in text
 
 
-def test_a_folder_of_checkpoints_gets_a_hint(either, source):
-    code, text = either(source.parent)
+def overwrite(extent, data):
+    with open(extent.path, "r+b") as file:
+        file.seek(extent.offset)
+        file.write(data)
+
+
+def test_a_shard_of_zeros_is_named(either, source):
+    shard = source / "__1_0.distcp"
+    shard.write_bytes(bytes(shard.stat().st_size))
+    code, text = either(source)
     assert code == 2
-    assert f"did you mean {source}?" in text
+    assert f"{shard}" in text
+
+
+def flip_a_bit(source, key):
+    saved = archive.read(Checkpoint(source).tensors[key].chunks[0].extent)
+    elements = saved.tensor_bytes(saved.value)
+    overwrite(elements, bytes([elements.read()[0] ^ 1]))
+
+
+@pytest.mark.parametrize("key", ["output_layer.weight", "optimizer.state.exp_avg.output_layer.weight"])
+def test_one_wrong_bit_is_found_in_a_tensor_that_is_copied_or_rewritten(either, source, key):
+    flip_a_bit(source, key)
+    code, text = either(source)
+    assert code == 2
+    assert f"is damaged, where it holds {key}: Bad CRC" in text
+
+
+def test_a_large_checkpoint_is_read_only_on_request_and_inspect_says_so(command, source, monkeypatch):
+    monkeypatch.setattr(summary, "_ALWAYS_READ", 1000)
+    flip_a_bit(source, "output_layer.weight")
+    code, text = command("inspect", source)
+    assert code == 0
+    assert "not checked      the tensors' bytes; --checksums reads them all" in text
+    assert command("inspect", source, "--checksums")[0] == 2
+    extent = Checkpoint(source).tensors["output_layer.weight"].chunks[0].extent
+    overwrite(extent, bytes(extent.length // 2))
+    assert command("inspect", source)[0] == 2
+
+
+def test_a_record_saved_without_checksums_passes_and_is_mentioned(either, source):
+    torch.serialization.set_crc32_options(False)
+    torch.save({"iteration": 2}, source / "common.pt")
+    torch.serialization.set_crc32_options(True)
+    code, text = either(source)
+    assert code == 0
+    assert "1 records that were saved without checksums" in text
 
 
 def test_an_index_may_not_point_outside_its_folder(either, source):

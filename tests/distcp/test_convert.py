@@ -133,13 +133,14 @@ def test_a_write_that_fails_leaves_nothing(source, tmp_path):
     assert list((tmp_path / "out").iterdir()) == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_conversion_that_is_stopped_leaves_no_destination(command, source, tmp_path, number):
     arguments = ["checkpoint", "convert", str(source), str(tmp_path / "out" / "copy"), "--to", "0.21"]
     program = f"""
 import os, signal, sys
 from mcompat.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 class Log:
     isatty = flush = lambda self: False
     def write(self, text):

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from mcompat.distcp.stored import Checkpoint
 from tests.checkpoints import published
 
 
@@ -34,16 +33,6 @@ def test_it_says_why_the_unpatched_release_cannot_load_it(command, source):
     assert "with mcompat     loads" in text
     assert "without mcompat  does not load" in text
     assert "from fully_sharded_model_space to fully_reshardable" in text
-
-
-def test_it_reads_no_tensor_data(command, source):
-    before = command("inspect", source)
-    for tensor in Checkpoint(source).tensors.values():
-        for chunk in tensor.chunks:
-            with open(chunk.extent.path, "r+b") as file:
-                file.seek(chunk.extent.offset)
-                file.write(bytes(chunk.extent.length))
-    assert command("inspect", source) == before
 
 
 def test_neither_command_imports_torch_or_megatron(source, tmp_path):

@@ -15,7 +15,13 @@ FILES = (
     "sgd_momentum",
     "bucket_padding",
     "mixed_dtypes",
+    "gather_memory",
+    "offloading",
+    "fp8_state",
+    "default_metadata",
+    "remove_tensors",
     "content_metadata",
+    "precision_aware",
     "optimizer_format",  # after content_metadata, whose keywords it uses
     "resume",
 )

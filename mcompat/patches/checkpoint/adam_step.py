@@ -3,6 +3,7 @@
 torch's Adam keeps it so, and is used without TransformerEngine and apex, and for CPU offloading.
 
 - An optimizer that has not stepped fails an assertion in `state_dict`. It now gets the zeros of its first step.
+  So does one without parameters on this rank, as the experts' is on a pipeline stage that has none.
 - After `load_state_dict` all parameters share one count, which then grows by their number in each step, **without an
   error**. Each now gets its own.
 - Loading fails with `KeyError: 'step'`, or copies a stale count over the restored one. The restored one now stays.
@@ -22,21 +23,22 @@ from mcompat.engine import Function, Patch, mentions, wrap
 
 def allocate_before_first_step(original: Function) -> Function:
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.patches.checkpoint.impl import torch_adam
+        from mcompat.patches.checkpoint.impl import adam_state
 
-        torch_adam.allocate_state(self.optimizer)
-        return original(self, *args, **kwargs)
+        adam_state.allocate_for_torch(self.optimizer)
+        with adam_state.counting_without_parameters(self.optimizer):
+            return original(self, *args, **kwargs)
 
     return state_dict
 
 
 def count_for_each_parameter(original: Function) -> Function:
     def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.patches.checkpoint.impl import torch_adam
+        from mcompat.patches.checkpoint.impl import adam_state
 
         result = original(self, *args, **kwargs)
         if self.optimizer is not None:
-            torch_adam.separate_steps(self.optimizer)
+            adam_state.separate_steps(self.optimizer)
         return result
 
     return load_state_dict
@@ -46,10 +48,10 @@ def keep_restored_step(original: Function) -> Function:
     def _set_main_param_and_optimizer_states(self: Any, model_param: Any, tensors: Any) -> Any:
         import torch
 
-        from mcompat.patches.checkpoint.impl import torch_adam
+        from mcompat.patches.checkpoint.impl import adam_state
 
         with torch.no_grad():
-            return original(self, model_param, torch_adam.with_running_step(self, model_param, tensors))
+            return original(self, model_param, adam_state.with_running_step(self, model_param, tensors))
 
     return _set_main_param_and_optimizer_states
 

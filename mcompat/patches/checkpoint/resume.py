@@ -3,14 +3,18 @@
 With this patch `dist_checkpointing.load` goes by what the checkpoint holds, on every release:
 
 - The distributed optimizer's state loads from any of its five formats, whichever was asked for.
-- Saved parameter groups are matched to the running ones by their meaning, not by position or spelling.
+- Main weights load to and from the remainders that the precision-aware optimizer keeps.
+- Saved parameter groups are matched to the running ones by the parameters in them, which `save` records, or else by
+  their meaning. Each keeps its saved rate, where 0.19 and later raise if the optimizer was built with another.
+- Buckets whose parameters lie in another order are refused, where Megatron loads them shifted **without an error**.
+- An empty `_extra_state` is never needed, and FP8 scales for which the layers have no place are dropped with a warning.
 - The step count moves between torch's Adam and the fused ones, and a checkpoint from before the first step loads.
 - An optimizer that has not stepped gets its moments even if `is_loading=True` was forgotten.
 - Keys are found with or without a `chained_N.` prefix, and norms under their own or their fused name.
 - A missing or truncated file is named in the error.
 
-State that has no exact counterpart is refused by name. Only local folders are adapted. The patch stays for as long as
-the formats differ.
+State that has no exact counterpart is refused by name, on every rank and before anything is loaded. Only local
+folders are adapted. The patch stays for as long as the formats differ.
 """
 
 from __future__ import annotations
@@ -18,8 +22,13 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, signature_of, wrap
+from mcompat.versions import matches
 
-_DEFAULT_STRICTNESS = "assume_ok_unexpected"
+
+def _is_fsdp(optimizer: Any) -> bool:
+    """That keeps its state elsewhere."""
+    config = getattr(optimizer, "ddp_config", None)
+    return any(getattr(config, flag, False) for flag in ("use_custom_fsdp", "use_megatron_fsdp"))
 
 
 def load_any_layout(original: Function) -> Function:
@@ -31,11 +40,35 @@ def load_any_layout(original: Function) -> Function:
         def megatron_load(request: Any) -> Any:
             return original(request, checkpoint_dir, *args, **kwargs)
 
-        strict = dict(zip(later_parameters, args, strict=False), **kwargs).get("strict", _DEFAULT_STRICTNESS)
-        is_strict = getattr(strict, "value", strict) == _DEFAULT_STRICTNESS
-        return load(sharded_state_dict, checkpoint_dir, megatron_load, is_strict)
+        options = dict(zip(later_parameters, args, strict=False), **kwargs)
+        return load(sharded_state_dict, checkpoint_dir, megatron_load, options)
 
     return load
+
+
+def record_groups(original: Function) -> Function:
+    def save(sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        from mcompat.patches.checkpoint.impl import membership
+
+        membership.record(sharded_state_dict)
+        return original(sharded_state_dict, *args, **kwargs)
+
+    return save
+
+
+def keep_saved_schedules(original: Function) -> Function:
+    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        from mcompat.patches.checkpoint.impl import param_groups
+
+        if self.optimizer is None or _is_fsdp(self):
+            return original(self, state_dict, *args, **kwargs)
+        if matches(">=0.19"):
+            state_dict = param_groups.with_running_schedules(state_dict, self.optimizer.param_groups)
+        result = original(self, state_dict, *args, **kwargs)
+        param_groups.restore_schedules(self.optimizer.param_groups)
+        return result
+
+    return load_state_dict
 
 
 def hide_what_is_read_otherwise(original: Function) -> Function:
@@ -53,7 +86,7 @@ def remember_origin(original: Function) -> Function:
     def sharded_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
         from mcompat.patches.checkpoint.impl.request import Request
 
-        if hasattr(self, "ddp_config") and not getattr(self, "gbuf_ranges", None):  # FSDP keeps its state elsewhere
+        if self.optimizer is None or _is_fsdp(self):
             return original(self, *args, **kwargs)
         return Request(original, signature.bind(self, *args, **kwargs))
 
@@ -73,11 +106,12 @@ PATCH = Patch(
             hide_what_is_read_otherwise,
             confirm=has_parameter("checkpoint_dir"),
         ),
+        wrap(f"{_SERIALIZATION}:save", record_groups, confirm=has_parameter("sharded_state_dict")),
         *(
-            wrap(
-                f"megatron.core.optimizer.{optimizer}.sharded_state_dict",
-                remember_origin,
-                needed=has_parameter("is_loading"),
+            wrap(f"megatron.core.optimizer.{optimizer}.{method}", wrapper, needed=has_parameter(parameter))
+            for method, wrapper, parameter in (
+                ("sharded_state_dict", remember_origin, "is_loading"),
+                ("load_state_dict", keep_saved_schedules, "state_dict"),
             )
             for optimizer in (
                 "optimizer:FP32Optimizer",

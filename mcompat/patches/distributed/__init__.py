@@ -6,4 +6,5 @@ FILES = (
     "ddp_fields",
     "strided_reduce",
     "expert_average",
+    "tied_bucket",
 )

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import os
 import pickle
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ from mcompat.errors import UnsupportedError, UsageError
 from mcompat.versions import matches
 from tests.checkpoints import job, published
 from tests.checkpoints.payload import MakesAFolder
+from tests.support import models
+from tests.support.examples import example
 from tests.support.processes import patched, stock
 
 VALUES = torch.arange(6.0).view(2, 3)
@@ -196,6 +200,45 @@ def test_a_key_that_is_really_missing_is_still_an_error(tmp_path):
     patched(save, tmp_path)
     with pytest.raises(BaseException, match="absent from model not in state dict"):
         patched(load, tmp_path, "absent")
+
+
+@example("checkpoint-remove-tensors")
+def keys_after_removing_some():
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
+
+    strategy = TorchDistSaveShardedStrategy("torch_dist", 1, thread_count=2, separation_hint="moment")
+    with tempfile.TemporaryDirectory() as folder:
+        save(Path(folder), common={"moment": sharded("moment", VALUES)}, sharded_strategy=strategy)
+        dist_checkpointing.remove_sharded_tensors(folder, "moment")
+        left = sorted(dist_checkpointing.load_tensors_metadata(folder))
+        return left, [path.name for path in Path(folder).glob("moment*")], load(folder)["w"].tolist()
+
+
+@pytest.mark.core("<0.21")  # which puts tensors in files of their own only in an asynchronous save
+def test_sharded_tensors_can_be_removed():
+    assert patched(keys_after_removing_some) == (["w"], [], VALUES.tolist())
+    if matches(">=0.13,<0.19") and matches(">=2.9", "torch"):
+        with pytest.raises(AttributeError, match="metadata_path"):
+            stock(keys_after_removing_some)
+
+
+def shapes_without_metadata(te):
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+
+    models.initialize()
+    config = models.config(num_moe_experts=2, moe_shared_expert_intermediate_size=8, moe_grouped_gemm=te)
+    model = models.gpt(config, get_gpt_layer_with_transformer_engine_spec(2, True) if te else None)
+    parts = {name: module for name, module in model.named_modules() if hasattr(module, "sharded_state_dict")}
+    states = {name: module.sharded_state_dict() for name, module in parts.items()}
+    return states["decoder.layers.0.self_attention.linear_qkv"]["weight"].global_shape, len(states) > 20
+
+
+@pytest.mark.core(">=0.16")
+def test_every_part_of_a_model_gives_its_state_without_metadata():
+    assert patched(shapes_without_metadata, False) == patched(shapes_without_metadata, True) == ((48, 16), True)
+    with pytest.raises(TypeError, match="not subscriptable"):
+        stock(shapes_without_metadata, False)
 
 
 def truncate(path):

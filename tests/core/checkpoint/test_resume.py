@@ -12,15 +12,27 @@ from tests.checkpoints.scenarios import SCENARIOS
 from tests.support.processes import patched, stock
 
 QUICK = ("plain", "distributed-bf16-moe-critic", "distributed-unstepped", "plain-without-is-loading", "buckets-to-one")
+ON_SOME = {
+    "pipeline": ("0.11", "0.12"),
+    "remainders-gathered": ("0.12", "0.21"),
+    "remainders-in-buckets-to-torch": ("0.14", "0.20"),
+    "ordinary-to-remainders": ("0.13", "0.19"),
+    "plain-lower-rates": ("0.13", "0.21"),
+    "rate-of-the-last-stage": ("0.11", "0.19"),
+    "dense-first-stage-into-buckets": ("0.16",),
+    "dense-first-stage-to-one": ("0.12", "0.18"),
+}
 
 
 def save(saved, folder):
     return patched(job.uninterrupted, saved, folder, ranks=saved.ranks)[0]
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in SCENARIOS]
-)
+def tier(name):
+    return () if name in QUICK else pytest.mark.ci(*ON_SOME[name]) if name in ON_SOME else pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in SCENARIOS])
 def test_the_resumed_run_is_the_uninterrupted_one(name, tmp_path):
     scenario = SCENARIOS[name]
     expected = save(scenario.saved, tmp_path)

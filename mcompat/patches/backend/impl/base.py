@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from mcompat.errors import UnsupportedError
+from mcompat.patches.checkpoint.impl import extra_state
 
 
 def not_implemented(what: str) -> NoReturn:
@@ -30,7 +31,7 @@ class Stateless(torch.nn.Module):
         return torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Any) -> None:
-        pass
+        extra_state.drop(state)
 
 
 class TransformerEngineModule(Stateless):

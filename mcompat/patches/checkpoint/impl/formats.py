@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from mcompat.distcp.optimizers import BUCKETS, FLATTENED, FLATTENED_BUCKETS, METADATA_FORMAT, UNFLATTENED
+from mcompat.distcp.optimizers import BUCKETS, FLATTENED, FLATTENED_BUCKETS, GATHERED, METADATA_FORMAT, UNFLATTENED
+from mcompat.patches.checkpoint.impl import remainders
 
 
 def writable(wanted: str) -> str:
@@ -31,26 +33,28 @@ def _log_once(wanted: str, used: str) -> None:
         )
 
 
-def _is_unallocated(inner: Any) -> bool:
-    return inner is not None and "bias_correction" in inner.defaults and not any(inner.state.values())
+def _asked_for(arguments: Mapping[str, Any]) -> str:
+    return str(arguments.get("sharding_type") or (arguments.get("metadata") or {}).get(METADATA_FORMAT, FLATTENED))
+
+
+def needs_state(inner: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether `sharded_state_dict` with these arguments fails on an optimizer that has not allocated its state."""
+    keeps_main_weights = remainders.is_precision_aware(inner) or remainders.is_offloading(inner)
+    return keeps_main_weights or _asked_for(arguments) in (UNFLATTENED, GATHERED)
 
 
 def choose(arguments: dict[str, Any]) -> None:
     """Change the arguments of `DistributedOptimizer.sharded_state_dict` so that they ask for a writable format."""
     metadata = arguments.get("metadata") or {}
-    wanted = arguments.get("sharding_type") or metadata.get(METADATA_FORMAT, FLATTENED)
+    wanted = _asked_for(arguments)
     used = writable(wanted)
     if used != wanted:
         _log_once(wanted, used)
         if arguments.get("sharding_type"):
             arguments["sharding_type"] = used
         arguments["metadata"] = {**metadata, METADATA_FORMAT: used}
-    if used == UNFLATTENED:
-        # This format alone fails without metadata, and on a fused Adam that has not allocated its moments yet.
+    if used == UNFLATTENED:  # this format alone fails without metadata
         arguments["metadata"] = arguments.get("metadata") or {}
-        optimizer = arguments["self"]
-        if not arguments.get("is_loading") and optimizer.init_state_fn and _is_unallocated(optimizer.optimizer):
-            optimizer.init_state_fn(optimizer.optimizer, optimizer.config)
 
 
 def as_written(content_metadata: dict[str, Any]) -> dict[str, Any]:

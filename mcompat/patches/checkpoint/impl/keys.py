@@ -21,7 +21,7 @@ _NORMS = (
 _CHAINS = ("", "chained_0.", "chained_1.", "chained_2.")
 
 
-def _spellings(key: str) -> Iterator[str]:
+def spellings(key: str) -> Iterator[str]:
     names = [key, *(key.replace(a, b) for pair in _NORMS for a, b in (pair, pair[::-1]) if a in key)]
     for name in names:
         if (match := OPTIMIZER_KEY.fullmatch(name)) and match["rest"].startswith("state."):
@@ -34,13 +34,13 @@ def stored_key(checkpoint: Checkpoint, key: str) -> str | None:
     """The checkpoint's name for `key`, or None if it has none."""
     if key in checkpoint.keys:
         return key
-    found = [name for name in _spellings(key) if name in checkpoint.keys]
+    found = [name for name in spellings(key) if name in checkpoint.keys]
     if len(found) > 1:
         raise UsageError(f"{checkpoint.folder} has no {key}, and it could be any of {', '.join(found)}")
     return found[0] if found else None
 
 
-def with_stored_keys(checkpoint: Checkpoint, request: Any, supply_extra_state: bool) -> Any:
+def with_stored_keys(checkpoint: Checkpoint, request: Any) -> Any:
     """A copy of a sharded state dictionary that uses the checkpoint's names."""
     from megatron.core.dist_checkpointing import mapping
     from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
@@ -52,12 +52,24 @@ def with_stored_keys(checkpoint: Checkpoint, request: Any, supply_extra_state: b
         if isinstance(value, mapping.ShardedTensor) and (key := stored_key(checkpoint, value.key)) and key != value.key:
             logging.getLogger("mcompat").debug("loading %s from %s", value.key, key)
             return dataclasses.replace(value, key=key)
-        return mapping.LocalNonpersistentObject(None) if supply_extra_state and is_absent_and_empty(value) else value
+        return value
 
-    def is_absent_and_empty(value: Any) -> bool:
-        # Which modules have an empty `_extra_state` varies with the release and the spec. It is no state at all.
-        is_empty = isinstance(value, mapping.ShardedObject) and value.data is None
-        return is_empty and value.key.endswith("._extra_state") and value.key not in stems
-
-    stems = {key.partition("/")[0] for key in checkpoint.keys}
     return dict_list_map_outplace(rename, request)
+
+
+def mismatches(checkpoint: Checkpoint, request: Any) -> Iterator[str]:
+    """What Megatron would find missing or misshapen on this rank alone, once the others have loaded their part."""
+    from megatron.core.dist_checkpointing import mapping
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+    for entry in nested_values(request):
+        if isinstance(entry, mapping.ShardedTensorFactory):
+            yield from mismatches(checkpoint, [entry.build()])
+        elif isinstance(entry, mapping.ShardedObject) and entry.unique_key not in checkpoint.keys:
+            yield f"Missing key in checkpoint state_dict: {entry.unique_key}"
+        elif isinstance(entry, mapping.ShardedTensor) and entry.key not in checkpoint.tensors:
+            yield f"{entry.key} from model not in state dict"
+        elif isinstance(entry, mapping.ShardedTensor) and not (entry.allow_shape_mismatch or entry.flattened_range):
+            saved, wanted = tuple(checkpoint.tensors[entry.key].stored_shape), tuple(entry.global_shape)
+            if saved != wanted:
+                yield f"Global shape mismatch for loaded ({saved}) and expected ({wanted}) tensor for key {entry.key}"

@@ -4,58 +4,64 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
+from mcompat.distcp import optimizers
 from mcompat.distcp.optimizers import GROUP_IDENTITY
+from mcompat.engine import warn_once
 from mcompat.errors import UnsupportedError
 
 Group = dict[str, Any]
 
-_SCHEDULE = ("max_lr", "min_lr", "start_wd", "end_wd", "optimizer")
-# These say which parameters a group holds. The releases spell them differently, so the running group's stay.
-_SPELLING = (*GROUP_IDENTITY, "is_dsa_indexer", "default_config", "params")
+_RATES = ("max_lr", "min_lr")
+_SCHEDULE = (*_RATES, "start_wd", "end_wd", "optimizer")
+_ROLE = ("wd_mult", "optimizer")
+# These say which parameters a group holds, or how and where they are updated, so the running group's stay.
+_RUNNING = {
+    *(*GROUP_IDENTITY, *_SCHEDULE, "is_dsa_indexer", "default_config", "params", "fused", "foreach", "capturable"),
+    *("offload_fraction", "cpu_optimizer_cls", "gpu_optimizer_cls", "param_update_in_fp32"),
+    *("pin_cpu_grads", "pin_cpu_params", "overlap_cpu_optimizer_d2h_h2d"),
+}
+# From 0.19 `load_state_dict` knows a group by its schedule, so the saved one travels under this key until that is done.
+_SAVED_SCHEDULE = "mcompat_saved_schedule"
 
 
 def _values(group: Group, keys: Sequence[str]) -> list[Any]:
     return [group.get(key) for key in keys]
 
 
-def _rates(group: Group) -> list[float]:
-    """Up to 0.15 a group has a factor or a flag where, from 0.16, it states its own rate."""
-    return [(group.get(key) or 0.0) * group.get("lr_mult", 1.0) for key in ("max_lr", "min_lr")]
+def _rate(group: Group, key: str = "max_lr") -> float:
+    """A group has a factor, as up to 0.15, or states its own rate."""
+    return float((group.get(key) or 0.0) * group.get("lr_mult", 1.0))
 
 
-def _identical(live: Group, saved: Group) -> bool:
-    return _values(live, GROUP_IDENTITY + _SCHEDULE) == _values(saved, GROUP_IDENTITY + _SCHEDULE)
+def _same_schedule(one: Group, other: Group) -> bool:
+    keys = (*_ROLE, "start_wd", "end_wd")
+    same_rates = all(math.isclose(_rate(one, key), _rate(other, key)) for key in _RATES)
+    return same_rates and _values(one, keys) == _values(other, keys)
 
 
-def _same_schedule(live: Group, saved: Group) -> bool:
-    others = ("wd_mult", "start_wd", "end_wd", "optimizer")
-    return _values(live, others) == _values(saved, others) and all(map(math.isclose, _rates(live), _rates(saved)))
+def _distinct(groups: Sequence[Group]) -> list[Group]:
+    """One of each set of groups that update their parameters alike."""
+    keys, kept = ("betas", "eps", "momentum"), list[Group]()
+    for group in groups:
+        if not any(_same_schedule(group, other) and _values(group, keys) == _values(other, keys) for other in kept):
+            kept.append(group)
+    return kept
 
 
-def _same_role(live: Group, saved: Group) -> bool:
-    """Holds when the learning rate was changed for the resumed run."""
-    keys = ("wd_mult", "lr_mult", "is_decoupled_lr", "optimizer")
-    return _values(live, keys) == _values(saved, keys) and _has_own_rate(live) == _has_own_rate(saved)
+def _follows_the_base(group: Group) -> bool:
+    """Whether its `max_lr` is the optimizer's own, and not one that was set for this group."""
+    return not group.get("is_decoupled_lr") and (group.get("default_config", True) or group.get("lr_mult", 1.0) != 1)
 
 
-def _has_own_rate(group: Group) -> bool:
-    return not group.get("default_config", True) or group.get("lr_mult", 1.0) != 1 or bool(group.get("is_decoupled_lr"))
+def _is_ordinary(group: Group) -> bool:
+    return _follows_the_base(group) and group.get("lr_mult", 1.0) == 1
 
 
-def _counterpart(position: int, live: Sequence[Group], saved: Sequence[Group]) -> Group | None:
-    group = live[position]
-    # The indexer's parameters had no group of their own before 0.21.
-    peers = [s for s in saved if s.get("is_dsa_indexer", False) == group.get("is_dsa_indexer", False)] or saved
-    for alike in (_identical, _same_schedule):
-        if found := [other for other in peers if alike(group, other)]:
-            nearest = next((other for other in saved[position : position + 1] if alike(group, other)), found[0])
-            return {**nearest, **{key: group[key] for key in _SCHEDULE if key in group}}
-    found = [other for other in peers if _same_role(group, other)]
-    if len(found) > 1 and len(live) == len(saved) and all(map(_same_role, live, saved)):
-        return saved[position]
-    return found[0] if len(found) == 1 else None
+def _base(groups: Sequence[Group]) -> float:
+    return max((group.get("max_lr") or 0.0 for group in groups if _follows_the_base(group)), default=0.0)
 
 
 def _label(group: Group) -> str:
@@ -71,20 +77,117 @@ def is_fused_adam(group: Group) -> bool:
     return "bias_correction" in group
 
 
-def matched(live: Sequence[Group], saved: Sequence[Group], where: str) -> list[Group]:
-    """One group of settings for each of `live`, in its order and with its spelling."""
-    result = []
-    for position, group in enumerate(live):
-        other = _counterpart(position, live, saved)
-        if other is None and group.get("params") != []:
-            raise UnsupportedError(
-                f"{where} has no parameter group that matches {_label(group)}; it has {', '.join(map(_label, saved))}"
-            )
-        other = other or {}  # a group that is empty on this rank updates nothing
-        same_class = is_torch_adam(group) == is_torch_adam(other)
-        kept = {key: other[key] for key in other if key not in _SPELLING and (same_class or key in group)}
-        result.append({**group, **kept})
-    return result
+@dataclass
+class _Inference:
+    """For a checkpoint that does not say which parameters its groups held: go by their settings."""
+
+    live: Sequence[Group]
+    saved: Sequence[Group]
+
+    def _peers(self, group: Group) -> list[Group]:
+        peers = [other for other in self.saved if _values(other, _ROLE) == _values(group, _ROLE)]
+        # The indexer's parameters had no group of their own before 0.21.
+        for trait in (_is_ordinary, lambda one: one.get("is_dsa_indexer", False)):
+            peers = [peer for peer in peers if trait(peer) == trait(group)] or peers
+        return peers
+
+    def _at(self, group: Group, factor: float) -> list[Group]:
+        return [peer for peer in self._peers(group) if math.isclose(_rate(peer) * factor, _rate(group))]
+
+    def _by_rate(self, group: Group) -> list[Group]:
+        """The optimizer's rate may have been changed, and the groups' own rates with it or not."""
+        change = _base(self.live) / _base(self.saved) if _base(self.saved) else 1.0
+        changed, unchanged = self._at(group, change), self._at(group, 1.0)
+        if _follows_the_base(group) or math.isclose(change, 1.0) or not (changed and unchanged):
+            return changed or unchanged
+        own = [other for other in self.live if not _follows_the_base(other)]
+        fitting = [factor for factor in (change, 1.0) if all(self._at(other, factor) for other in own)]
+        return self._at(group, fitting[0]) if len(fitting) == 1 else []
+
+    def _the_only_other(self, group: Group) -> list[Group]:
+        """Its rate is new, but on each side one group alone is of its kind."""
+
+        def kind(other: Group) -> list[Any]:
+            return [_follows_the_base(other), *_values(other, (*_ROLE, "lr_mult"))]
+
+        here, there = ([other for other in side if kind(other) == kind(group)] for side in (self.live, self.saved))
+        return there if len(_distinct(here)) == len(_distinct(there)) == 1 else []
+
+    def counterparts(self, group: Group) -> list[Group]:
+        found = self._by_rate(group) or self._the_only_other(group)
+        for key in (*_SCHEDULE[1:], *GROUP_IDENTITY, "betas", "eps"):
+            found = [other for other in found if other.get(key) == group.get(key)] or found
+        return found
+
+
+@dataclass
+class Matching:
+    live: Sequence[Group]
+    saved: Sequence[Group]
+    where: str
+    # For each of `live`, the saved groups that its parameters are known to have been in.
+    recorded: Sequence[dict[str, Group]] = ()
+
+    def _refuse(self, group: Group, why: str = "") -> NoReturn:
+        saved = ", ".join(map(_label, _distinct(self.saved)))
+        raise UnsupportedError(f"{self.where} has no parameter group that matches {_label(group)}{why}; it has {saved}")
+
+    def _counterpart(self, position: int) -> Group:
+        group, recorded = self.live[position], self.recorded[position] if self.recorded else {}
+        found = _distinct([*recorded.values()] or _Inference(self.live, self.saved).counterparts(group))
+        if len(found) == 1 and _values(found[0], _ROLE) == _values(group, _ROLE):
+            # Megatron's own copy may hold tensors where the record has numbers.
+            return next(other for other in self.saved if len(_distinct([other, found[0]])) == 1)
+        if group.get("params") == []:
+            return {}  # a group that is empty on this rank updates nothing
+        self._refuse(group, "".join(f"; {name} was in {_label(other)}" for name, other in recorded.items()))
+
+    def _saved_schedule(self, group: Group, other: Group) -> Group:
+        """In the running group's spelling."""
+        schedule = {key: other[key] for key in _SCHEDULE if key in other}
+        if other.get("lr_mult", 1.0) != (factor := group.get("lr_mult", 1.0)):
+            if not factor:
+                self._refuse(group)
+            schedule.update({key: _rate(other, key) / factor for key in _RATES if other.get(key)})
+        warn_once(
+            f"{self.where} was saved with another schedule for its learning rate or weight decay than this optimizer "
+            "has. The saved one stays, as in Megatron; to change it, set it in optimizer.param_groups after loading."
+        )
+        return schedule
+
+    def groups(self) -> list[Group]:
+        """One group of settings for each of `live`, in its order and with its spelling."""
+        pairs = [(group, self._counterpart(position)) for position, group in enumerate(self.live)]
+        result = []
+        for group, other in pairs:
+            sharing = [one for one, theirs in pairs if theirs is other and one.get("params") != []]
+            if other and not all(_same_schedule(sharing[0], one) for one in sharing):
+                self._refuse(sharing[-1], ": its parameters had no group of their own")
+            same_class = is_torch_adam(group) == is_torch_adam(other)
+            kept = {key: other[key] for key in other if key not in _RUNNING and (same_class or key in group)}
+            if other and not _same_schedule(group, other):
+                kept[_SAVED_SCHEDULE] = self._saved_schedule(group, other)
+            result.append({**group, **kept})
+        return result
+
+
+def with_running_schedules(state: Any, live: Sequence[Group]) -> Any:
+    """For a state that `load` has not matched, such as a `state_dict()`, if Megatron would not know its groups."""
+    inner = optimizers.inner_state(state) if isinstance(state, dict) else {}
+    saved = inner.get("param_groups", ())
+    known = [_values(other, _SCHEDULE) for other in saved]
+    if len(saved) != len(live) or all(_values(group, _SCHEDULE) in known for group in live):
+        return state
+    groups = Matching(live, saved, "the optimizer's state").groups()
+    for group, other in zip(groups, saved, strict=True):
+        group["params"] = other.get("params")  # Megatron, too, takes these by position
+    inner = {**inner, "param_groups": groups}
+    return inner if optimizers.kind_of(state) == optimizers.PLAIN else {**state, "optimizer": inner}
+
+
+def restore_schedules(groups: Sequence[Group]) -> None:
+    for group in groups:
+        group.update(group.pop(_SAVED_SCHEDULE, {}))
 
 
 def step_count(states: Sequence[dict[str, Any]], where: str) -> int | None:

@@ -43,6 +43,20 @@ class Request(dict[Any, Any]):
         inner = self.optimizer.optimizer
         return inner is not None and not self._arguments.get("is_loading") and not any(inner.state.values())
 
+    def members(self) -> list[list[torch.Tensor]]:
+        """For each parameter group, the model's parameters that this rank optimizes in it."""
+        outer, groups = self.optimizer, self.optimizer.optimizer.param_groups
+        if hasattr(outer, "model_param_group_index_map"):
+            members: list[list[torch.Tensor]] = [[] for _ in groups]
+            for parameter, (group, _) in outer.model_param_group_index_map.items():
+                members[group].append(parameter)
+            return members
+        if hasattr(outer, "float16_groups"):
+            return [
+                [*half, *full] for half, full in zip(outer.float16_groups, outer.fp32_from_fp32_groups, strict=True)
+            ]
+        return [group["params"] for group in groups]
+
     def for_loading(self) -> Request:
         self.optimizer.optimizer.state.clear()  # the first request left empty entries, which would pass for state
         return Request(self._make, BoundArguments(self._signature, OrderedDict(self._arguments, is_loading=True)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +10,15 @@ import torch
 from mcompat.distcp import optimizers
 from mcompat.distcp.optimizers import BY_PARAMETER, FLATTENED, FORMAT, FORMATS, MIXED_PRECISION, PLAIN, Node
 from mcompat.distcp.stored import Checkpoint
+from mcompat.engine import corrected
 from mcompat.errors import UnsupportedError, UsageError
-from mcompat.patches.checkpoint.impl import param_groups
-from mcompat.patches.checkpoint.impl.distributed_state import SavedState
+from mcompat.patches.checkpoint.impl import param_groups, remainders
+from mcompat.patches.checkpoint.impl.common_state import load_object
+from mcompat.patches.checkpoint.impl.distributed_state import Filling
+from mcompat.patches.checkpoint.impl.membership import Record
 from mcompat.patches.checkpoint.impl.request import Request
+from mcompat.patches.checkpoint.impl.saved_tensors import ByPosition, SavedTensors, pieces, saved_tensors
+from mcompat.versions import matches
 
 _DISTRIBUTED_KEYS = ("optimizer", "grad_scaler", "param_state", FORMAT)
 _OWN_KEYS = {PLAIN: ("state", "param_groups"), MIXED_PRECISION: ("optimizer", "grad_scaler", optimizers.MAIN_GROUPS)}
@@ -25,7 +29,7 @@ _ABSENT = object()
 
 def own_keys(node: Node) -> Sequence[str]:
     """The keys that the optimizer put in a node. A program may add others."""
-    return _OWN_KEYS.get(optimizers.kind_of(node) or "", _DISTRIBUTED_KEYS)
+    return (*_OWN_KEYS.get(optimizers.kind_of(node) or "", _DISTRIBUTED_KEYS), optimizers.RECORD)
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -61,78 +65,105 @@ def _holds_moments(checkpoint: Checkpoint) -> bool:
 
 
 class Resumption:
-    """Made before Megatron loads anything. Megatron then loads `wanted`, and `finish` builds the node from that.
+    """Made and planned before Megatron loads anything. That loads `wanted`, and `finish` builds the node from it.
 
     Megatron would merge the saved common state into the request by position, which holds only within one release.
     """
 
-    def __init__(self, checkpoint: Checkpoint, node: Node, saved: list[Node], where: str) -> None:
-        """`saved` is the node's own counterpart, or the whole chain if that was divided differently."""
+    def __init__(self, checkpoint: Checkpoint, node: Node, saved: list[Node], where: str, position: int) -> None:
+        """`saved` is the whole saved chain, and `position` the node's place in the running one."""
         from megatron.core.dist_checkpointing.dict_utils import nested_values
 
         if isinstance(node, Request) and node.lacks_moments and _holds_moments(checkpoint):
+            if matches("<0.12") and "momentum" in node.optimizer.optimizer.defaults:
+                corrected("checkpoint-sgd-momentum", "the saved momentum would be passed over")
             node = node.for_loading()
-        self._request = node if isinstance(node, Request) and optimizers.kind_of(node) in FORMATS else None
-        self._checkpoint, self._saved, self._where = checkpoint, saved, where
-        self._kind, self._saved_kind = optimizers.kind_of(node), optimizers.kind_of(saved[0])
-        self._node = {key: node[key] for key in own_keys(node) if key in node}
-        if self._kind != self._saved_kind and not (self._request and self._saved_kind in FORMATS):
+        self._request = node if isinstance(node, Request) else None
+        self._checkpoint, self._where = checkpoint, where
+        self._counterpart = saved[position if position < len(saved) else 0]
+        self._kind, self._saved_kind = optimizers.kind_of(node), str(optimizers.kind_of(self._counterpart))
+        self._node = {key: node[key] for key in own_keys(node) if key in node and key != optimizers.RECORD}
+        is_distributed = self._request is not None and self._kind in FORMATS
+        if self._kind != self._saved_kind and not (is_distributed and self._saved_kind in FORMATS):
             raise UnsupportedError(
                 f"{where} was saved by an optimizer of the kind {self._saved_kind!r}, "
                 f"and cannot be loaded into one of the kind {self._kind!r}"
             )
-        entries = [entry for entry in nested_values(self._node) if _is_sharded(entry)]
-        if not isinstance(node, Request) and self._would_pass_over_moments(entries):
+        self._entries = [entry for entry in nested_values(self._node) if _is_sharded(entry)]
+        if not self._request and self._would_pass_over_moments():
             raise UsageError(
                 f"{where} has moments that were not asked for; pass is_loading=True to its sharded_state_dict"
             )
-        self._other_format = self._in_other_format(self._request, entries) if self._request else None
-        if self._other_format:
-            self._other_format.check_layout()
-            entries = []
-        self._zeros = {id(entry) for entry in entries if self._never_allocated(entry)}
+        found = filter(None, (optimizers.OPTIMIZER_KEY.fullmatch(entry.key) for entry in self._entries))
+        self.key = next(found, None)  # None if this rank holds none of the optimizer's parameters
+        self._tensors: SavedTensors | None = None
+        self._filling: Filling | None = None
+
+    def _would_pass_over_moments(self) -> bool:
+        """For a copy of a request, which cannot be made again as the original can."""
+        if self._kind not in (*BY_PARAMETER, PLAIN, MIXED_PRECISION) or any(_is_moment(e.key) for e in self._entries):
+            return False
+        has_parameters = bool(self._entries) or any(group.get("params") for group in self._running_groups())
+        return has_parameters and _holds_moments(self._checkpoint)
+
+    def locate(self, scope: str, chain: str) -> list[Node]:
+        """Find the saved state by the prefixes of its keys. Returns the groups, if each rank saved its own."""
+        if self._request and self._kind in FORMATS:
+            self._tensors = saved_tensors(self._checkpoint, self._request, self._saved_kind, scope, chain)
+        if isinstance(self._tensors, ByPosition):
+            is_needed = any(pieces(self._tensors.request.optimizer)) or self._tensors.has_object("optimizer")
+            return [self._tensors.object("optimizer")] if is_needed else []
+        if self._tensors or not _is_sharded(entry := self._node.get("optimizer")):
+            return []
+        if entry.unique_key not in self._checkpoint.keys:
+            raise UnsupportedError(f"{self._where} has no parameter groups for this rank")
+        return [load_object(self._checkpoint.objects[entry.unique_key])]
+
+    def plan(self, states: list[Node], record: Record) -> None:
+        """Decide everything, and raise any refusal. `states` hold the saved groups of the whole chain."""
+        own = optimizers.inner_state(self._counterpart)
+        saved = [group for state in (own, *states) for group in state.get("param_groups", ())] + record.groups
+        counted = [own] if "common_step" in own.get("state", {}) else [*states, {"param_groups": record.groups}]
+        self._step = param_groups.step_count(counted, self._where)
+        self._per_parameter = next(
+            (s["state"]["common_step"] for s in counted if "common_step" in s.get("state", {})), None
+        )
+        recorded = record.groups_of(self._request) if self._request else ()
+        self._groups = param_groups.Matching(self._running_groups(), saved, self._where, recorded).groups()
+
+        # Moments start as zeros in the first step, so a checkpoint from before that has none.
+        is_unstepped = (
+            not self._step and not _holds_moments(self._checkpoint) and self._saved_kind != optimizers.GATHERED
+        )
+        absent = {name for name, key in _MOMENTS.items() if is_unstepped and all(key in group for group in saved)}
+        if self._tensors:
+            filling = Filling(self._tensors, "exp_avg" not in absent, record.kept_remainders)
+            self._filling = filling if self._needs_translating(self._tensors, bool(absent)) else None
+            if self._filling or isinstance(self._tensors, ByPosition):
+                filling.check()
+        entries = [] if self._filling else self._entries
+        states_of = {id(entry): optimizers.PARAMETER_STATE.fullmatch(entry.key) for entry in entries}
+        self._zeros = {number for number, match in states_of.items() if match and match["state"] in absent}
         self.wanted = {id(entry): entry for entry in entries if id(entry) not in self._zeros}
 
     @property
     def reads_by_itself(self) -> bool:
-        return self._other_format is not None
+        return self._filling is not None
 
-    def _would_pass_over_moments(self, entries: list[Any]) -> bool:
-        """For a copy of a request, which cannot be made again as the original can."""
-        if self._kind not in (*BY_PARAMETER, PLAIN, MIXED_PRECISION) or any(_is_moment(e.key) for e in entries):
-            return False
-        has_parameters = bool(entries) or any(group.get("params") for group in self._running_groups())
-        return has_parameters and _holds_moments(self._checkpoint)
-
-    def _in_other_format(self, request: Request, entries: list[Any]) -> SavedState | None:
-        matches = filter(None, (optimizers.OPTIMIZER_KEY.fullmatch(entry.key) for entry in entries))
-        if (match := next(matches, None)) is None:
-            return None
-        state = SavedState(self._checkpoint, request, str(self._saved_kind), match["scope"], match["chain"] or "")
-        if self._kind != self._saved_kind:
-            return state
-        if self._kind == FLATTENED:
-            return None if self._checkpoint.has_shape_records else state
+    def _needs_translating(self, saved: SavedTensors, lacks_moments: bool) -> bool:
+        """Every rank has to decide alike, and one may hold no tensor of this optimizer."""
+        inner = saved.request.optimizer.optimizer
+        if self._kind != self._saved_kind or remainders.is_precision_aware(inner) or remainders.is_offloading(inner):
+            return True
+        if saved.holds_remainders or (lacks_moments and isinstance(saved, ByPosition)):
+            return True
         if self._kind == optimizers.BUCKETS:
-            # Every rank has to decide alike, and one may hold no tensor of this optimizer.
-            asks_old = isinstance(next(iter(request["param_state"][0])), tuple)
-            asks_old = asks_old or optimizers.means_old_buffer_types(request.metadata.get("checkpoint_version"))
+            by_type = saved.request["param_state"].get(0, ())
+            asks_old = any(isinstance(dtype, tuple) for dtype in by_type)
+            asks_old = asks_old or optimizers.means_old_buffer_types(saved.request.metadata.get("checkpoint_version"))
             spellings = filter(None, map(optimizers.BUFFER_TYPE.search, self._checkpoint.keys))
-            return state if any(bool(spelling["old"]) != asks_old for spelling in spellings) else None
-        return None
-
-    def _never_allocated(self, entry: Any) -> bool:
-        match = optimizers.PARAMETER_STATE.fullmatch(entry.key)
-        return match is not None and match["state"] in self._unallocated
-
-    @functools.cached_property
-    def _unallocated(self) -> set[str]:
-        """Moments start as zeros in the first step, so a checkpoint from before that has none."""
-        states = [optimizers.inner_state(node) for node in self._saved]
-        if not all(states) or param_groups.step_count(states, self._where) or _holds_moments(self._checkpoint):
-            return set()
-        groups = [group for state in states for group in state["param_groups"]]
-        return {name for name, setting in _MOMENTS.items() if all(setting in group for group in groups)}
+            return any(bool(spelling["old"]) != asks_old for spelling in spellings)
+        return self._kind == FLATTENED and not self._checkpoint.has_shape_records
 
     def finish(self, loaded: dict[int, Any]) -> Node:
         def fill(value: Any) -> Any:
@@ -141,45 +172,28 @@ class Resumption:
             # A `strict` setting that allows missing keys takes them out of the request.
             return loaded.get(id(value), _ABSENT) if _is_sharded(value) else _unwrapped(value)
 
-        if self._other_format:
-            node = {
-                "param_state": self._other_format.read(has_moments="exp_avg" not in self._unallocated),
-                FORMAT: FLATTENED,
-            }
-            if self._saved_kind not in BY_PARAMETER:
-                names = ("optimizer", "grad_scaler") if self._other_format.has_object("grad_scaler") else ("optimizer",)
-                node.update({name: self._other_format.object(name) for name in names})
-        else:
-            node = _mapped(fill, self._node)
+        node = {"param_state": self._filling.read(), FORMAT: FLATTENED} if self._filling else _mapped(fill, self._node)
         if self._saved_kind in (*BY_PARAMETER, PLAIN, MIXED_PRECISION):
-            states = [optimizers.inner_state(saved) for saved in self._saved]
             node.pop("grad_scaler", None)
-            node.update({key: self._saved[0][key] for key in ("grad_scaler",) if key in self._saved[0]})
-        elif "optimizer" in node:
-            states = [node["optimizer"]]
-        else:
-            raise UnsupportedError(f"{self._where} has no parameter groups for this rank")
-
+            node.update({key: self._counterpart[key] for key in ("grad_scaler",) if key in self._counterpart})
+        elif isinstance(self._tensors, ByPosition) and self._tensors.has_object("grad_scaler"):
+            node.setdefault("grad_scaler", self._tensors.object("grad_scaler"))
         inner = node if self._kind == PLAIN else node.setdefault("optimizer", {})
-        groups = [group for state in states for group in state["param_groups"]]
-        inner["param_groups"] = param_groups.matched(self._running_groups(), groups, self._where)
-        self._set_step(inner, states)
+        inner["param_groups"] = self._groups
+        self._set_step(inner)
         return node
 
     def _running_groups(self) -> list[Node]:
         inner: Any = self._node if self._kind == PLAIN else self._node["optimizer"]
         groups: list[Node] = _mapped(_unwrapped, (inner.data if _is_sharded(inner) else inner)["param_groups"])
-        for group, running in zip(
-            groups, self._request.optimizer.optimizer.param_groups if self._request else (), strict=False
-        ):
-            group.update({} if running["params"] else {"params": []})
+        for group, members in zip(groups, self._request.members() if self._request else (), strict=False):
+            group.update({} if members else {"params": []})
         return groups
 
-    def _set_step(self, inner: Node, states: list[Node]) -> None:
+    def _set_step(self, inner: Node) -> None:
         """Put the count where the running optimizer looks for it: in its groups, or with each parameter."""
-        groups, step = inner["param_groups"], param_groups.step_count(states, self._where)
+        groups, step, per_parameter = inner["param_groups"], self._step, self._per_parameter
         is_torch_adam = param_groups.is_torch_adam(groups[0])
-        per_parameter = states[0].get("state", {}).get("common_step")
         if self._kind in FORMATS or param_groups.is_fused_adam(groups[0]):
             per_parameter = None
             for group in groups:
@@ -187,7 +201,7 @@ class Resumption:
                     group["step"] = step
                 if not step:
                     group.pop("step", None)
-                    group.update({"step": 0} if is_torch_adam else {})
+                    group.update({"step": 0} if is_torch_adam or "offload_fraction" in group else {})
         elif is_torch_adam and per_parameter is None:
             per_parameter = torch.tensor(float(step or 0), device="cpu")
         if self._kind not in FORMATS:

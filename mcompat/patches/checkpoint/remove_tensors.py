@@ -1,0 +1,39 @@
+"""Before 0.19, `remove_sharded_tensors` finds the index by an attribute that torch's writer no longer has.
+
+The patch supplies it for that call, and lets the folder be a string, as the signature says. It can go with 0.18.
+"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from mcompat.engine import Function, Patch, mentions, wrap
+from mcompat.patches._shadow import attribute
+
+_MODULE = "megatron.core.dist_checkpointing.strategies.torch"
+
+
+def supply_index_path(original: Function) -> Function:
+    def remove_sharded_tensors(self: Any, checkpoint_dir: Any, key_prefix: str) -> Any:
+        module, folder = sys.modules[_MODULE], Path(checkpoint_dir)
+        writer = type("FileSystemWriter", (module.FileSystemWriter,), {"metadata_path": folder / ".metadata"})
+        with attribute(module, "FileSystemWriter", writer):
+            return original(self, folder, key_prefix)
+
+    return remove_sharded_tensors
+
+
+PATCH = Patch(
+    id="checkpoint-remove-tensors",
+    symptom="AttributeError: 'FileSystemWriter' object has no attribute 'metadata_path'",
+    when={"megatron-core": ">=0.11,<0.19"},
+    actions=[
+        wrap(
+            f"{_MODULE}:TorchDistLoadShardedStrategy.remove_sharded_tensors",
+            supply_index_path,
+            needed=mentions("metadata_path"),
+        )
+    ],
+)
