@@ -53,7 +53,7 @@ class Draw(NamedTuple):
         return "UnsupportedError: .* which loads only with" if is_by_position and is_moved else "(?!)"
 
 
-def _possible(job):
+def _possible(job, version):
     """The nearest job that Megatron can run."""
     job = replace(job, moe=job.moe or job.architecture == "deepseek")
     if job.layout == ("tp2" if job.moe else "ep2"):
@@ -61,7 +61,7 @@ def _possible(job):
     precision = job.precision if job.distributed and job.bf16 else None
     # A stage numbers its layers from zero, so a rule by number would pick other layers.
     scaled = () if job.scaled[:1] == (("layers.0.", 0.5),) and job.layout == "pp2" else job.scaled
-    apart = job.experts_apart and job.moe and job.layout != "ep2"
+    apart = job.experts_apart and job.moe and job.layout != "ep2" and job.runs_on(version)
     return replace(job, precision=precision, fused=job.fused or bool(precision), scaled=scaled, experts_apart=apart)
 
 
@@ -70,7 +70,7 @@ def draw(seed, releases):
     saver, loader = source.choice(releases), source.choice(releases)
     saved = Job(**{name: source.choice(values) for name, values in {**_FIXED, **_FREE}.items()})
     changes = {name: source.choice(values) for name, values in _FREE.items() if source.random() < 0.5}
-    saved, resumed = _possible(saved), _possible(replace(saved, **changes))
+    saved, resumed = _possible(saved, saver), _possible(replace(saved, **changes), loader)
     scaled = saved.scaled and resumed.scaled
     return Draw(f"draw-{seed}", saver, loader, Scenario(replace(saved, scaled=scaled), replace(resumed, scaled=scaled)))
 

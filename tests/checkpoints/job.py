@@ -12,6 +12,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 import mcompat
 from mcompat.errors import MCompatError
+from mcompat.versions import installed
 from tests.checkpoints import architectures, fused_adam
 from tests.support import models, training
 
@@ -65,6 +66,16 @@ class Job:
     @property
     def ranks(self):
         return {"one": 1, "dp4": 4}.get(self.layout, 2)
+
+    def runs_on(self, version):
+        """Up to 0.13, a step hangs if only some pipeline stages have an optimizer for experts."""
+        is_uneven = self.architecture == "deepseek" and self.layout == "pp2" and self.experts_apart
+        first = "0.14" if is_uneven else "0.12" if self.offload is not None else "0.11"
+        return version >= first
+
+    @property
+    def runs_here(self):
+        return self.runs_on(installed().version)
 
     @property
     def has_remainders(self):

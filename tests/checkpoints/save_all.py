@@ -13,7 +13,7 @@ if __name__ == "__main__":
     from tests.support.processes import patched
 
     folder = Path(sys.argv[1])
-    jobs = {name: SCENARIOS[name].saved for name in sys.argv[2:] or SCENARIOS}
+    jobs = {name: SCENARIOS[name].saved for name in sys.argv[2:] or SCENARIOS if SCENARIOS[name].saved.runs_here}
     jobs.update({draw.name: draw.scenario.saved for draw in draws.chosen() if draw.saver == folder.name})
     for name, saved in jobs.items():
         torch.save(patched(job.uninterrupted, saved, folder / name, ranks=saved.ranks)[0], folder / f"{name}.pt")

@@ -22,6 +22,7 @@ CONVERTED = ("plain", "fused", "fused-data-to-tensor-parallel", "fused-buckets")
 
 def cases(names):
     saved = [(source, name) for source in SOURCES for name in names if (source / name).exists()]
+    saved = [(source, name) for source, name in saved if SCENARIOS[name].resumed.runs_here]
     return pytest.mark.parametrize(("source", "name"), saved, ids=[f"{source.name}-{name}" for source, name in saved])
 
 

@@ -10,17 +10,12 @@ from pathlib import Path
 
 import torch
 
-from mcompat.versions import matches
 from tests.checkpoints import job
 from tests.checkpoints.scenarios import WITH_TE
 from tests.support.gpu import on_gpu
 
 # TransformerEngine 2.21 reads pickled FP8 state only if told that it may.
 TRUSTED = {"NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": "1"}
-
-
-def exists_here(run):
-    return run.offload is None or matches(">=0.12")
 
 
 def save(name, folder):
@@ -36,10 +31,10 @@ def main(verb, folder, *names):
     os.environ.update(TRUSTED)
     names, folder = names or WITH_TE, Path(folder)
     if verb == "save":
-        work = [(save, name, folder) for name in names if exists_here(WITH_TE[name].saved)]
+        work = [(save, name, folder) for name in names if WITH_TE[name].saved.runs_here]
     else:
         saved = [(name, path.parent) for name in names for path in sorted(folder.glob(f"*/{name}.pt"))]
-        work = [(resume, name, source) for name, source in saved if exists_here(WITH_TE[name].resumed)]
+        work = [(resume, name, source) for name, source in saved if WITH_TE[name].resumed.runs_here]
     failures = 0
     for action, name, place in work:
         try:

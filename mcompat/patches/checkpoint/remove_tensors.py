@@ -1,6 +1,7 @@
 """Before 0.19, `remove_sharded_tensors` finds the index by an attribute that torch's writer no longer has.
 
-The patch supplies it for that call, and lets the folder be a string, as the signature says. It can go with 0.18.
+The patch supplies it for that call, as it does the planner's data that 0.11 expects, and lets the folder be a string,
+as the signature says. It can go with 0.18.
 """
 
 from __future__ import annotations
@@ -19,7 +20,14 @@ def supply_index_path(original: Function) -> Function:
     def remove_sharded_tensors(self: Any, checkpoint_dir: Any, key_prefix: str) -> Any:
         module, folder = sys.modules[_MODULE], Path(checkpoint_dir)
         writer = type("FileSystemWriter", (module.FileSystemWriter,), {"metadata_path": folder / ".metadata"})
-        with attribute(module, "FileSystemWriter", writer):
+
+        class Reader(module.FileSystemReader):  # type: ignore[misc, name-defined]
+            def read_metadata(self) -> Any:
+                index = super().read_metadata()
+                index.planner_data = index.planner_data or {}
+                return index
+
+        with attribute(module, "FileSystemWriter", writer), attribute(module, "FileSystemReader", Reader):
             return original(self, folder, key_prefix)
 
     return remove_sharded_tensors

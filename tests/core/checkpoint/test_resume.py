@@ -20,7 +20,7 @@ ON_SOME = {
     "plain-lower-rates": ("0.13", "0.21"),
     "rate-of-the-last-stage": ("0.11", "0.19"),
     "dense-first-stage-into-buckets": ("0.16",),
-    "dense-first-stage-to-one": ("0.12", "0.18"),
+    "dense-first-stage-to-one": ("0.14", "0.18"),
 }
 
 
@@ -28,11 +28,14 @@ def save(saved, folder):
     return patched(job.uninterrupted, saved, folder, ranks=saved.ranks)[0]
 
 
+HERE = [name for name, scenario in SCENARIOS.items() if all(side.runs_here for side in scenario)]
+
+
 def tier(name):
     return () if name in QUICK else pytest.mark.ci(*ON_SOME[name]) if name in ON_SOME else pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in SCENARIOS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in HERE])
 def test_the_resumed_run_is_the_uninterrupted_one(name, tmp_path):
     scenario = SCENARIOS[name]
     expected = save(scenario.saved, tmp_path)
