@@ -51,7 +51,7 @@ class Extent(NamedTuple):
         return b"".join(self.pieces(self.length))
 
     def read_into(self, target: memoryview) -> None:
-        with open(self.path, "rb", buffering=1024) as file:  # a buffered read goes on until it has everything
+        with io.BufferedReader(io.FileIO(self.path), 1024) as file:  # it reads on until it has everything
             file.seek(self.offset)
             if file.readinto(target) != self.length:
                 raise self._truncated()

@@ -223,6 +223,7 @@ def test_sharded_tensors_can_be_removed():
             stock(keys_after_removing_some)
 
 
+@example("checkpoint-default-metadata", False)
 def shapes_without_metadata(te):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 

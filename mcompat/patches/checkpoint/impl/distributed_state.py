@@ -42,7 +42,7 @@ class Filling:
 
     def _stays_in_fp32(self, piece: Piece) -> bool:
         config = self._optimizer.config
-        return piece.parameter.dtype == torch.float32 and (config.bf16 or config.fp16)
+        return piece.parameter.dtype is torch.float32 and bool(config.bf16 or config.fp16)
 
     def _are_remainders(self, main: torch.Tensor) -> bool:
         return main.dtype == torch.int16 or (self.saved.holds_remainders and torch.equal(main, main.round()))

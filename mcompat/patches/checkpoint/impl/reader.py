@@ -129,7 +129,7 @@ def read_like(checkpoint: Checkpoint, parameter: Any, prefix: str, span: slice) 
     """A range of this rank's part of the tensor `prefix + parameter.key`, sharded as the model shards `parameter`."""
     from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
 
-    shards, parts, start = shards_of(parameter, prefix), [], 0
+    shards, parts, start = shards_of(parameter, prefix), list[torch.Tensor](), 0
     for shard in shards:
         is_in_place = shard.data.is_contiguous() and shard.data.storage_offset() == start
         if hasattr(parameter, "build_fn") and not (is_in_place and shard.data._base is shards[0].data._base):

@@ -113,7 +113,7 @@ class Resumption:
         if isinstance(self._tensors, ByPosition):
             is_needed = any(pieces(self._tensors.request.optimizer)) or self._tensors.has_object("optimizer")
             return [self._tensors.object("optimizer")] if is_needed else []
-        if self._tensors or not _is_sharded(entry := self._node.get("optimizer")):
+        if self._tensors or not _is_sharded(entry := self._node.get("optimizer", {})):
             return []
         if entry.unique_key not in self._checkpoint.keys:
             raise UnsupportedError(f"{self._where} has no parameter groups for this rank")

@@ -152,7 +152,7 @@ class Buckets(ByPosition):
         # Each parameter was saved as chunks of its own, so the index tells where they began.
         for _, together in itertools.groupby(pieces(optimizer), lambda piece: (piece.buffer, piece.bucket)):
             held = list(together)
-            starts = set()
+            starts = set[int]()
             for block in self._tensor(held[0], "param").blocks.values():
                 sizes = (math.prod(chunk.shape) for chunk in block.chunks)
                 starts.update(itertools.accumulate(sizes, initial=block.offset[0]))
