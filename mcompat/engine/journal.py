@@ -72,6 +72,12 @@ class Journal:
             self._undo.pop()()
 
 
+def _is_our_definition(namespace: dict[str, Any], value: Any) -> bool:
+    """A patch's own function is no copy: undoing the patch must leave it for the next `apply`."""
+    home = str(namespace.get("__name__"))
+    return home.startswith("mcompat.") and getattr(value, "__module__", None) == home
+
+
 def redirect_copies(pairs: Iterable[tuple[Any, Any]]) -> None:
     """Rebind every module-level name that holds the first of a pair to the second, as if pair by pair."""
     successors: dict[int, Any] = {}
@@ -86,5 +92,5 @@ def redirect_copies(pairs: Iterable[tuple[Any, Any]]) -> None:
         # Not `vars` or `getattr`: either would trigger a lazy module's import.
         namespace = object.__getattribute__(module, "__dict__")
         for name, value in list(namespace.items()):
-            if id(value) in successors:
+            if id(value) in successors and not _is_our_definition(namespace, value):
                 namespace[name] = successors[id(value)]
