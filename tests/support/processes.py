@@ -10,6 +10,7 @@ The function must be defined at module level. Test modules import Megatron only 
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib
@@ -19,6 +20,7 @@ import pickle
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import warnings
@@ -27,6 +29,7 @@ import torch
 from torch.storage import _load_from_bytes
 
 TIMEOUT = 600
+_PR_SET_PDEATHSIG = 1
 
 _TORCH = ("torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.checkpoint", "torch.distributed.fsdp")
 _MEGATRON = (
@@ -90,6 +93,8 @@ def _run_rank(job, rank, folder, distributed):
 
 
 def _fork(work):
+    # Linux sends the signal below when the thread that forked ends, not the process.
+    dies_with_parent = sys.platform == "linux" and threading.current_thread() is threading.main_thread()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
@@ -97,6 +102,8 @@ def _fork(work):
         code = 70
         try:
             os.setpgid(0, 0)
+            if dies_with_parent:  # or a stuck rank would outlive an interrupted run
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             code = work()
         except BaseException:
             traceback.print_exc()
