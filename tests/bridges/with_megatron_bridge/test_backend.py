@@ -32,7 +32,13 @@ PRESENT = [family for family, cores in _CORES.items() if matches(cores)]
 SETTING = {"MCOMPAT_BACKEND": "torch"}
 
 
-@example("megatron-bridge-own-windows", "gemma2", core="<0.19")
+@example("megatron-bridge-own-windows", core="<0.19")
+def logits_of_gemma2():
+    with tempfile.TemporaryDirectory() as folder:
+        saved = checkpoints.save(folder, "gemma2", **FAMILIES["gemma2"])
+        return forward(Driver(saved.path).build(), saved.inputs)
+
+
 @example("megatron-bridge-qwen3-vl-merger", "qwen3_vl", core=">=0.17,<0.20")
 def weights_of(family):
     with tempfile.TemporaryDirectory() as folder:

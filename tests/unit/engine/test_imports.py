@@ -200,3 +200,15 @@ def test_a_module_that_slipped_past_is_patched_with_a_warning(toy):
     with pytest.warns(MCompatWarning, match="toy.maths was imported unpatched"):
         assert toy.states() == ["applied"]
     assert user.double(1) == 102
+
+
+def test_a_replacement_that_a_patch_file_defines_survives_a_revert(toy, monkeypatch):
+    file = types.ModuleType("mcompat.patches.toy")
+    exec("def triple(x): return 3 * x", vars(file))
+    monkeypatch.setitem(sys.modules, file.__name__, file)
+    user = toy.load("user")
+    for _ in range(2):
+        engine = toy.apply(patch(replace("toy.maths:double", lambda _: file.triple)))
+        assert user.double(1) == 3
+        engine.revert()
+        assert user.double(1) == 2
