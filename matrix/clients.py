@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import nox
 
-from matrix import environments, run
+from matrix import checkouts, environments, run
 from matrix.core import each_core
 from mcompat.versions.table import CORE_RELEASES
 
@@ -20,13 +19,22 @@ _LIGHT = [
     *("pillow", "pydantic", "pyvers<0.2", "ray", "cachetools"),
 ]
 _SWIFT = ["dacite", "json-repair", "modelscope", "binpacking", "addict", "aiohttp", "requests", "fastapi", "uvicorn"]
-_BESIDE = {"verl==0.4.1": ["setuptools<81"]}  # it imports pkg_resources
+_BESIDE = {
+    "verl==0.4.1": ["setuptools<81"],  # it imports pkg_resources
+    "llamafactory==0.9.5": ["trl==0.24.0", "datasets==4.0.0", "tyro==0.8.14", "docstring-parser", "shtab", "dill==0.3.8"],
+}
 # These declare torch, so they go in without their dependencies.
 _OVER_TORCH = ["accelerate==1.12.0", "mbridge==0.15.1", "peft==0.18.1", "tensordict==0.9.1", "torchdata==0.11.0"]
 
 
 def _wheels(name: str, python: str, wheels: list[str]) -> Path:
     return environments.layer(name, python, ["--no-deps", *wheels])
+
+
+def folder_of(wheel: str, core: str) -> Path:
+    """A folder that holds one framework or bridge, for the Python of `core`."""
+    wheels = [wheel, *_BESIDE.get(wheel, ())]
+    return environments.site_packages(_wheels(wheel.replace("==", "-"), environments.stack_of(core).python, wheels))
 
 
 def environment(core: str, transformers: str = "4.57.6") -> Path:
@@ -37,6 +45,7 @@ def environment(core: str, transformers: str = "4.57.6") -> Path:
         environments.layer(f"clients-{transformers}", stack.python, requirements),
         _wheels("clients-over-torch", stack.python, _OVER_TORCH),
     ]
+    layers.append(environments.layer("tensorboard", stack.python, ["tensorboard"]))
     if transformers != "4.57.6":  # for ms-swift and verl 0.9
         layers.append(environments.layer("swift", stack.python, _SWIFT))
     if stack.python == "3.11":  # verl 0.5 imports triton, which torch's CPU build does not bring
@@ -50,14 +59,7 @@ def _announce(session: nox.Session, folders: dict[str, str]) -> None:
 
 def _run(session: nox.Session, core: str, transformers: str, wheels: list[str], *paths: str) -> None:
     """Each wheel gets a folder of its own, so that one interpreter can fork a child for each release."""
-    python = environments.stack_of(core).python
-    folders = {
-        wheel: str(
-            environments.site_packages(_wheels(wheel.replace("==", "-"), python, [wheel, *_BESIDE.get(wheel, ())]))
-        )
-        for wheel in wheels
-    }
-    _announce(session, folders)
+    _announce(session, {wheel: str(folder_of(wheel, core)) for wheel in wheels})
     run.pytest(session, environment(core, transformers), *paths)
 
 
@@ -86,43 +88,24 @@ def verl_engine(session: nox.Session, version: str) -> None:
     _run(session, version, "5.8.1", ["verl==0.9.1"], "tests/clients/verl")
 
 
-@nox.session
-@_each_core_but_ci_on("0.18.2")
+@nox.session(tags=["full"])
+@nox.parametrize("version", CORE_RELEASES[5:], ids=CORE_RELEASES[5:])
 def swift(session: nox.Session, version: str) -> None:
-    """ms-swift's Megatron arguments, and mcore-bridge's config and patches."""
-    _run(session, version, "5.8.1", ["ms-swift==4.6.0", "mcore-bridge==1.6.5"], "tests/clients/swift")
-
-
-def _in_checkout(session: nox.Session, name: str, source: str) -> Path:
-    variable = f"{name.upper()}_CHECKOUT"
-    folder = Path(os.environ.get(variable, ""), source)
-    if variable not in os.environ or not folder.exists():
-        session.error(f"{name} has no wheel: set {variable} to a checkout of it, the folder that holds {source}")
-    return folder.resolve()
-
-
-def _run_checkout(session: nox.Session, core: str, name: str, package: str) -> None:
-    _announce(session, {f"{name}==checkout": str(_in_checkout(session, name, package).parent)})
-    run.pytest(session, environment(core), f"tests/clients/{name.lower()}")
+    """mcore-bridge's own patches, before and after ours."""
+    _run(session, version, "5.8.1", ["mcore-bridge==1.6.5"], "tests/clients/swift")
 
 
 @nox.session
 @each_core
 def roll(session: nox.Session, version: str) -> None:
-    """ROLL's mcore_adapter, from the checkout that ROLL_CHECKOUT names."""
-    _run_checkout(session, version, "ROLL", "mcore_adapter/src/mcore_adapter")
-
-
-@nox.session
-@each_core
-def slime(session: nox.Session, version: str) -> None:
-    """slime's Megatron backend, from the checkout that SLIME_CHECKOUT names."""
-    _run_checkout(session, version, "slime", "slime")
+    """ROLL's `McaTrainer` on the local layer spec, from the checkout that ROLL_CHECKOUT names."""
+    _announce(session, {"ROLL==checkout": str(checkouts.package_root(session, "ROLL"))})
+    run.pytest(session, environment(version), "tests/clients/roll")
 
 
 @nox.session
 @each_core
 def mindspeed(session: nox.Session, version: str) -> None:
     """The tests of other patchers, with the patch manager of the checkout that MINDSPEED_CHECKOUT names."""
-    _in_checkout(session, "MindSpeed", "mindspeed/patch_utils.py")
+    checkouts.package_root(session, "MindSpeed")
     run.pytest(session, environments.core(version), "tests/core/clients/test_other_patchers.py")

@@ -32,6 +32,7 @@ _SUBJECTS = (
     "timers",
     "checkpoint",
     "bridges",
+    "frameworks",
 )
 
 

@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager
 from mcompat.engine import Action, Patch, around_import, imports, package_absent
 from mcompat.engine.patch import Probe
 from mcompat.patches.bridges._targets import MBRIDGE, MEGATRON_BRIDGE, MODELS, megatron_bridge, without_te
+from mcompat.versions.locate import find_spec
 
 _MAMBA_KERNELS = "megatron.core.inference.contexts.attention_context.triton.tensor_ops"
 _OPTIONAL = (
@@ -36,6 +37,21 @@ def stand_ins(module: str, when: dict[str, str] | None = None, needed: Probe = w
         return importing(module)
 
     return around_import(module, context, needed=needed, confirm=imports_any, when=when)
+
+
+def stand_in_for(packages: str, module: str, when: dict[str, str] | None = None) -> Action:
+    """For these space-separated packages alone: the module may guard its import of others."""
+    roots = packages.split()
+
+    def context() -> AbstractContextManager[None]:
+        from mcompat.patches.bridges.impl.stand_ins import importing
+
+        return importing(module, {root: root for root in roots})
+
+    def lacks_one(empty: object) -> bool:
+        return any(imports(root)(empty) and find_spec(root) is None for root in roots)
+
+    return around_import(module, context, needed=lacks_one, when=when)
 
 
 PATCHES = (

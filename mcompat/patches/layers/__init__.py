@@ -2,6 +2,7 @@
 
 FILES = (
     "without_apex",
+    "softmax_without_apex",
     "helpers",
     "star_imports",
     "spec_keywords",

@@ -7,4 +7,5 @@ FILES = (
     "vocab_padding",
     "dataset_helpers",
     "null_tokenizer",
+    "without_gpu_stack",
 )

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import builtins
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 from mcompat.errors import UnsupportedError
+from mcompat.patches._imports import own_imports
 
 _CORE_EXTENSION = "megatron.core.extensions.transformer_engine"
 _NEEDS = {
@@ -48,9 +48,25 @@ def _stand_in(name: str, package: str) -> _StandIn:
     return _StandIn(name, (), {"_package": package})
 
 
+def _restore_modelopt_state(model: Any, state_dict: Any) -> None:
+    if "modelopt_state" in state_dict:
+        needs("A checkpoint with modelopt's state", "modelopt")
+
+
+def _jit(kernel: Any = None, **options: Any) -> Any:
+    """A kernel can be defined, though not launched."""
+    return _jit if kernel is None else _stand_in(kernel.__name__, "triton")
+
+
 _USABLE: dict[str, Any] = {
-    "is_quantized": lambda model: False,  # only modelopt quantizes a model, so without it the answer is known
-    "jit": lambda kernel: _stand_in(kernel.__name__, "triton"),  # a kernel can be defined, though not launched
+    # Only modelopt quantizes or distils a model, so without it these answers are known.
+    "is_quantized": lambda model: False,
+    **dict.fromkeys(
+        ("get_tensor_shapes_adjust_fn_for_distillation", "save_modelopt_state", "save_sharded_modelopt_state"),
+        lambda *args, **kwargs: None,
+    ),
+    "restore_modelopt_state": _restore_modelopt_state,
+    "jit": _jit,
 }
 
 
@@ -66,25 +82,17 @@ def _without_mocks(module: Any, names: Any) -> Any:
     return copy
 
 
-def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-    package = next((package for root, package in _NEEDS.items() if f"{name}.".startswith(f"{root}.")), None)
-    try:
-        module = builtins.__import__(name, globals, locals, fromlist, level)
-    except ImportError:
-        if package is None or level:
-            raise
-        return _stand_in(name if fromlist else name.partition(".")[0], package)
-    return _without_mocks(module, fromlist) if name == _CORE_EXTENSION and fromlist else module
-
-
-@contextmanager
-def importing(module: str) -> Iterator[None]:
+def importing(module: str, packages: Mapping[str, str] = _NEEDS) -> AbstractContextManager[None]:
     """Give the module's own `import` statements stand-ins. sys.modules, which Megatron consults, never has them."""
-    namespace = vars(sys.modules[module])
-    private = namespace["__builtins__"] = {**vars(builtins), "__import__": _import}
-    try:
-        yield
-    finally:
-        # The module's functions keep `private`.
-        private["__import__"] = builtins.__import__
-        namespace["__builtins__"] = vars(builtins)
+
+    def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        package = next((package for root, package in packages.items() if f"{name}.".startswith(f"{root}.")), None)
+        try:
+            found = builtins.__import__(name, globals, locals, fromlist, level)
+        except ImportError:
+            if package is None or level:
+                raise
+            return _stand_in(name if fromlist else name.partition(".")[0], package)
+        return _without_mocks(found, fromlist) if package and name == _CORE_EXTENSION and fromlist else found
+
+    return own_imports(module, import_)

@@ -116,6 +116,8 @@ def install(journal: Journal) -> None:
     for name, function in _generator_functions().items():
         for module in (torch.cuda, torch.cuda.random):
             _redirect(journal, module, name, function)
+        if not hasattr(torch.cpu, name):  # for frameworks that take `torch.cpu` as the device's module
+            journal.set(torch.cpu, name, getattr(torch.cuda, name))
     for name in ("range_push", "range_pop", "mark"):
         _redirect(journal, torch.cuda.nvtx, name, lambda *args, **kwargs: 0)
     for name in ("__enter__", "__exit__"):

@@ -66,6 +66,11 @@ def _stay(original: Function) -> Function:
     return lambda self, *args, **kwargs: self
 
 
+def _copy(original: Function) -> Function:
+    """Pinning copies, and code that offloads a tensor relies on that when it frees the source."""
+    return lambda self, *args, **kwargs: self.clone()
+
+
 class _EitherTypeName(str):
     """Megatron's optimizers accept only parameters whose `type()` is "torch.cuda.FloatTensor" and the like."""
 
@@ -89,7 +94,7 @@ def _either_type(original: Function) -> Function:
 
 def _load_on_cpu(original: Function) -> Function:
     def restore_location(storage: Any, location: str) -> Any:
-        return original(storage, "cpu" if location.startswith("cuda") else location)
+        return original(storage, "cpu" if location.startswith(("cuda", "cpu")) else location)
 
     return restore_location
 
@@ -112,8 +117,9 @@ def install(journal: Journal) -> None:
     install_wrapper(journal, torch.Tensor, "to", _redirect_first_argument)
     install_wrapper(journal, torch._C._nn, "_parse_to", _redirect_parsed_device)
     install_wrapper(journal, torch.utils._device.DeviceContext, "__init__", _redirect_first_argument)
-    for name in ("cuda", "pin_memory", "record_stream"):
+    for name in ("cuda", "record_stream"):
         install_wrapper(journal, torch.Tensor, name, _stay)
+    install_wrapper(journal, torch.Tensor, "pin_memory", _copy)
     install_wrapper(journal, torch.Tensor, "type", _either_type)
     install_wrapper(journal, torch.serialization, "default_restore_location", _load_on_cpu)
     for kind in _TYPED_TENSORS:

@@ -1,0 +1,7 @@
+"""Changes to a framework's own modules, for what no change to Megatron or torch can reach."""
+
+FILES = (
+    "cpu_device",
+    "optional_imports",
+    "te_imports",
+)
