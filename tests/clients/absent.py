@@ -1,7 +1,6 @@
-"""Get a framework past the absence of TransformerEngine, flash-attn and apex, without editing it."""
+"""Get verl's FSDP workers, which its Megatron workers import, past the absence of flash-attn and apex."""
 
 import builtins
-import functools
 
 
 class _Name(type):
@@ -31,16 +30,3 @@ def pretend(*packages, to):
         return original(name, globals, locals, fromlist, level)
 
     builtins.__import__ = import_
-
-
-def choose_local_spec():
-    """Frameworks ask Megatron for TransformerEngine's layers, and have no option to ask for the others."""
-    from megatron.core.models.gpt import gpt_layer_specs
-
-    original = gpt_layer_specs.get_gpt_decoder_block_spec
-
-    @functools.wraps(original)
-    def local(config, use_transformer_engine, **arguments):
-        return original(config, use_transformer_engine=False, **arguments)
-
-    gpt_layer_specs.get_gpt_decoder_block_spec = local

@@ -49,6 +49,13 @@ ARCHITECTURES = {
         "rope_scaling": {**_YARN, "original_max_position_embeddings": 16},
     },
 }
+# The same Qwen3 on Megatron's command line.
+QWEN3_FLAGS = """
+    --num-layers 4 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 4 --kv-channels 16 --swiglu
+    --group-query-attention --num-query-groups 2 --qk-layernorm --disable-bias-linear --normalization RMSNorm
+    --norm-epsilon 1e-6 --position-embedding-type rope --rotary-base 500 --untie-embeddings-and-output-weights
+    --attention-dropout 0 --hidden-dropout 0
+"""
 
 
 def config(architecture):

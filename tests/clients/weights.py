@@ -1,10 +1,14 @@
-"""Copy Hugging Face weights into a model built from the local layer spec, whose names frameworks' loaders lack."""
+"""Copy Hugging Face weights into a model with experts, for which verl up to 0.7 has no loader of its own."""
 
 import re
 
 import torch
 
 _RENAMED = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "post_attention_layernorm.",
+    "linear_q_up_proj.layer_norm_": "q_layernorm.",
+    "linear_kv_up_proj.layer_norm_": "kv_layernorm.",
     "embedding.word_embeddings.": "model.embed_tokens.",
     "decoder.final_layernorm.": "model.norm.",
     "output_layer.": "lm_head.",

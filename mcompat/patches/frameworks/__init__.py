@@ -4,4 +4,5 @@ FILES = (
     "cpu_device",
     "optional_imports",
     "te_imports",
+    "slime",
 )

@@ -7,4 +7,6 @@ FILES = (
     "own_output_layer",
     "unused_keywords",
     "fresh_value_head",
+    "own_layer_constructor",
+    "hidden_states_keyword",
 )

@@ -8,4 +8,7 @@ FILES = (
     "dataset_helpers",
     "null_tokenizer",
     "without_gpu_stack",
+    "run_config",
+    "entry_points",
+    "hybrid_cp_names",
 )

@@ -74,10 +74,12 @@ def load(folder):
     return model.float()
 
 
-def trained(folder, steps):
-    model, losses = load(folder), {}
-    optimizer = reference.adamw(model, LR, weight_decay=0.0)
+def train(model, steps, warm_up=False):
+    """Each step's loss. With `warm_up`, the first step has a rate of 0."""
+    optimizer, losses = reference.adamw(model, LR, weight_decay=0.0), {}
     for step, batch in enumerate(steps):
+        for group in optimizer.param_groups:
+            group["lr"] = 0.0 if warm_up and not step else LR
         optimizer.zero_grad()
         (value := loss(model, batch)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -100,5 +102,5 @@ def check(folder, steps, losses, resumed, export):
     if "LoRA" in pair.JOB:  # it starts from the framework's own random numbers, so only these two steps can be followed
         expected = {0: loss(load(folder), steps[0]).item(), EXPORTED_AT: at_export}
     else:
-        expected = trained(folder, steps)
+        expected = train(load(folder), steps)
     pair.check(losses, expected, resumed, SAVED_AT)

@@ -4,22 +4,26 @@ import pytest
 import torch
 
 import mcompat
-from tests.clients import orders
-from tests.clients.swift import machine
+from tests.clients import installed, orders
 from tests.support import models
 from tests.support.processes import patched
 
-pytestmark = [pytest.mark.core(">=0.16,<0.20"), orders.each_order]
+pytestmark = [pytest.mark.core(">=0.16"), orders.each_order]
 
 SHARED = ("MultimodalRotaryEmbedding", "rope_utils", "TopKRouter", "MultiTokenPredictionBlock")
 POSITIONS = torch.arange(24).view(3, 1, 8)
+
+
+def their_patches():
+    installed.use("mcore-bridge", *installed.releases("mcore-bridge"))
+    import mcore_bridge  # noqa: F401
 
 
 def rotary_tables(first):
     from megatron.core.models.common.embeddings.rotary_pos_embedding import MultimodalRotaryEmbedding
 
     models.initialize(context_parallel_size=2)
-    replaced = orders.patch_in_order(first, machine.start, SHARED)
+    replaced = orders.patch_in_order(first, their_patches, SHARED)
     rotary = MultimodalRotaryEmbedding(kv_channels=6, rotary_percent=1.0, rotary_base=100)
     tables = [rotary(POSITIONS, mrope_section=[1, 1, 1], mrope_interleaved=False)]
     mcompat.apply()
@@ -41,7 +45,7 @@ def tokens_per_expert(first):
     from megatron.core.transformer.moe.router import TopKRouter
 
     models.initialize()
-    orders.patch_in_order(first, machine.start, SHARED)
+    orders.patch_in_order(first, their_patches, SHARED)
     config = models.config(num_moe_experts=3, moe_router_enable_expert_bias=True, moe_router_score_function="sigmoid")
     router = TopKRouter(config, pg_collection=get_default_pg_collection())
     routes = torch.tensor([[1, 1, 0], [0, 1, 1], [1, 0, 1]], dtype=torch.bool)

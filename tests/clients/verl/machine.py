@@ -1,7 +1,6 @@
-"""What a test changes so that verl runs on a machine with no GPU and no TransformerEngine. No verl code is replaced."""
+"""Start verl's workers without Ray. No verl code is replaced."""
 
 import os
-from unittest import mock
 
 import pytest
 
@@ -14,7 +13,7 @@ _PRELOAD = ("datasets", "hydra", "pandas", "peft", "ray", "tensordict", "torchda
 # The FSDP workers and the legacy Llama, which verl imports on the way to classes that its Megatron workers use.
 _GPU_ONLY = ("verl.workers.actor.dp_actor", "verl.workers.critic.dp_critic", "verl.models.llama.megatron")
 
-# verl asks for these by default, and they need TransformerEngine or a second CUDA stream.
+# The tests copy experts one by one, and the overlap needs a second CUDA stream.
 UNFUSED = {"moe_grouped_gemm": False, "moe_shared_expert_overlap": False}
 
 
@@ -30,13 +29,10 @@ def start(version, folder):
         mcompat.apply()
     installed.use("verl", version)
     absent.pretend("flash_attn", "apex", to=_GPU_ONLY)
-    absent.choose_local_spec()
     store = f"file://{folder}/store?rank={os.environ['RANK']}&world_size={os.environ['WORLD_SIZE']}"
     os.environ.update(DIST_INIT_METHOD=store, MASTER_ADDR="127.0.0.1", MASTER_PORT="0", TORCHDYNAMO_DISABLE="1")
-    os.environ["VERL_PLATFORM"] = "nvidia"
-    # verl asks once. On a no it uses `torch.cpu`, which lacks functions that its workers call.
-    with mock.patch("torch.cuda.is_available", return_value=True):
-        import verl
+    import verl
+
     assert verl.__version__.startswith(version), verl.__file__
 
 

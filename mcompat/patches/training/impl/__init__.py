@@ -1,0 +1,1 @@
+"""What the patches of `megatron.training` install."""
