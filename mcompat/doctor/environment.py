@@ -25,7 +25,7 @@ BRIDGES = (MEGATRON_BRIDGE, MBRIDGE, MCORE_BRIDGE)
 BACKENDS = (TRANSFORMER_ENGINE, "apex", "flash-attn", "triton")
 ASCEND = ("torch-npu", "mindspeed")
 ENGINES = ("vllm", "sglang")
-FRAMEWORKS = ("verl", "slime", "ms-swift", "mcore-adapter")
+FRAMEWORKS = ("verl", "slime", "ms-swift", "mcore-adapter", "llamafactory")
 PACKAGES = (CORE, *BRIDGES, "torch", "numpy", "transformers", *BACKENDS, *ASCEND, *ENGINES, *FRAMEWORKS)
 
 

@@ -29,7 +29,7 @@ def test_ms_swift_and_its_two_bridges(healthy):
     assert "--bridge_backend megatron-bridge" in healthy.doctor().finding("framework-bridge-missing")["remedy"]
     report = healthy.install("mcore-bridge==1.6.5").doctor()
     assert "mcore-bridge 1.6.5 by default" in report.finding("framework")["summary"]
-    assert report.ids() == ["backend-missing"]
+    assert report.ids() == ["backend-missing", "entry-point-blocked"]
     assert "importing mcore-bridge" in report.evidence("backend-missing", "transformer-engine")
 
 
@@ -43,7 +43,24 @@ def test_slime(healthy):
     assert healthy.doctor().ids() == []  # PyPI has an unrelated package of that name
     write(healthy.packages / "slime/backends/megatron_utils/initialize.py", 'assert np.__version__.startswith("1.")')
     report = healthy.doctor()
-    assert report.finding("training-missing") and report.finding("requirement-unmet", "slime: numpy")
+    assert report.ids() == ["training-missing"]
+    assert healthy.doctor(MCOMPAT_DISABLE="slime-numpy-2").finding("requirement-unmet", "slime: numpy")
+
+
+def test_the_first_wall_of_an_entry_point_and_its_remedy(healthy):
+    write(healthy.packages / "mcore_adapter/__init__.py", "import os\nfrom . import models")
+    source = "try:\n    import wandb\nexcept ImportError:\n    pass\nfrom addict import Dict\nimport mindspeed.ops"
+    write(healthy.packages / "mcore_adapter/models.py", source)
+    finding = healthy.doctor().finding("entry-point-blocked")
+    assert "no GPU" in finding["summary"] or "TransformerEngine" in finding["summary"]
+    healthy.paste(finding)
+    finding = healthy.doctor().finding("entry-point-blocked")
+    assert finding["summary"].endswith("mcore_adapter.models imports addict, which is not installed.")
+    healthy.paste(finding)
+    finding = healthy.doctor().finding("entry-point-blocked")
+    assert "imports mindspeed" in finding["summary"] and finding["command"] is None  # PyPI's is another project
+    write(healthy.packages / "mcore_adapter/models.py", "import addict")
+    assert healthy.doctor().finding("entry-point")["summary"].endswith("can start.")
 
 
 def test_mcore_adapter(healthy):

@@ -72,7 +72,8 @@ def unmet_needs(environment: Environment) -> list[Need]:
 
 
 def _imports_te(environment: Environment) -> bool:
-    return "import transformer_engine" in environment.source(MCORE_BRIDGE, "patcher.py")
+    imports = "import transformer_engine" in environment.source(MCORE_BRIDGE, "patcher.py")
+    return imports and not environment.active(["torch-backend"])
 
 
 def absent_backends(environment: Environment) -> Iterator[Finding]:

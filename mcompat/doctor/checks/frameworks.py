@@ -94,14 +94,15 @@ def slime(environment: Environment) -> Iterator[Finding]:
         return
     yield _present(environment, "slime")
     yield from _needs_training(environment, "slime")
-    if re.search(r"assert np\.__version__\.startswith\(.1", start) and environment.has("numpy", ">=2"):
+    asserts_numpy_1 = re.search(r"assert np\.__version__\.startswith\(.1", start)
+    if asserts_numpy_1 and environment.has("numpy", ">=2") and not environment.active(["slime-numpy-2"]):
         yield Finding(
             "requirement-unmet",
             "error",
             "slime: numpy",
             f"{environment.label('slime')} asserts numpy 1, and {environment.version('numpy')} is installed.",
             ["slime/backends/megatron_utils/initialize.py"],
-            "Install numpy 1, or delete the assertion: with mcompat's patches Megatron runs on numpy 2.",
+            "Install numpy 1, or take slime-numpy-2 out of MCOMPAT_DISABLE.",
             commands.install("numpy", "<2"),
         )
 

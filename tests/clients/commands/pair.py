@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import transformers
 
 FROM_TRANSFORMERS, FROM_UNINTERRUPTED = 0.02, 0.002
 
-_SETTINGS = {"MCOMPAT_DEVICE": "cpu", "MCOMPAT_STRICT": "1"}
 _OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "MASTER_ADDR": "127.0.0.1",
@@ -34,7 +34,7 @@ class Site(NamedTuple):
         torchrun = folder / "torchrun"  # torch's own would start the interpreter that has torch alone
         torchrun.write_text(f'#!/bin/sh\nexec "{self.python}" -m torch.distributed.run "$@"\n')
         torchrun.chmod(0o755)
-        env = {**os.environ, **_SETTINGS, **_OFFLINE, "MASTER_PORT": _free_port(), **settings}
+        env = {**os.environ, **_GIVEN["settings"], **_OFFLINE, "MASTER_PORT": _free_port(), **settings}
         env.update(
             HF_HOME=f"{folder}/cache",
             MODELSCOPE_CACHE=f"{folder}/cache",
@@ -62,7 +62,7 @@ _GIVEN = json.loads(os.environ.get("MCOMPAT_TEST_PAIR", "null"))
 if _GIVEN is None:
     raise RuntimeError("run this test through its session in matrix/commands.py")
 FIRST, SECOND = (Site(**site) for site in _GIVEN["sites"])
-JOB = _GIVEN["job"]
+JOB, FRAMEWORK = _GIVEN["job"], _GIVEN["framework"]
 
 
 def check(losses, expected, resumed, saved_at):
@@ -74,4 +74,4 @@ def check(losses, expected, resumed, saved_at):
         max(abs(losses[step] - loss) for step, loss in expected.items()),
         max(abs(one - other) for one, other in zip(resumed, losses[saved_at:], strict=True)),
     ]
-    Path(_GIVEN["record"]).write_text(json.dumps(gaps))
+    Path(_GIVEN["record"]).write_text(json.dumps({"gaps": gaps, "transformers": transformers.__version__}))
