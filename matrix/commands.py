@@ -12,8 +12,7 @@ import nox
 
 from matrix import checkouts, clients, environments, run
 from matrix.pairs import PAIRS, Pair, Site
-
-RECORDS = environments.ROOT / ".nox" / "pairs"
+from matrix.pairs_table import record_of
 
 
 def _megatron_lm(session: nox.Session, revision: str, python: Path) -> Path:
@@ -36,8 +35,8 @@ def _build(session: nox.Session, site: Site) -> dict[str, Any]:
 
 
 def _run(session: nox.Session, pair: Pair, test: str) -> None:
-    RECORDS.mkdir(parents=True, exist_ok=True)
-    record = RECORDS / f"{pair.session}-{pair.id}.json"
+    record = record_of(pair)
+    record.parent.mkdir(parents=True, exist_ok=True)
     record.unlink(missing_ok=True)
     sites = [_build(session, site) for site in (pair.first, pair.second)]
     given = {"framework": pair.framework, "job": pair.job, "sites": sites, "record": str(record)}

@@ -21,9 +21,10 @@ PATCHES = (
         actions=[
             *(
                 stand_in_for("modelopt", f"{_TRAINING}.{module}", megatron_bridge(">=0.3"))
-                for module in ("checkpointing", "eval", "gpt_step", "train", "post_training.distillation")
+                for module in ("checkpointing", "eval", "gpt_step", "train", "post_training.distillation", "post_training.lsq")
             ),
             stand_in_for("nvidia_resiliency_ext", f"{_TRAINING}.pretrain"),
+            stand_in_for("modelopt", f"{_TRAINING}.post_training.checkpointing"),
             *(
                 stand_in_for("megatron.energon", f"megatron.bridge.data.energon.{module}", megatron_bridge(">=0.3"))
                 for module in ("base_energon_datamodule", "hf_task_encoder", "metadata", "task_encoder_utils")

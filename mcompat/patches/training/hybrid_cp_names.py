@@ -1,28 +1,32 @@
 """Hybrid context parallelism became dynamic context parallelism, and 0.21 dropped the old names.
 
-0.19's `pretrain_gpt.py` uses them at every step: a function of `parallel_state`, a keyword of
-`get_batch_on_this_tp_rank` and an entry of the parsed arguments. They mean the new ones. It can go when scripts use
-those.
+0.19's `pretrain_gpt.py` uses them at every step: a function of `parallel_state`, keywords of
+`get_batch_on_this_tp_rank` and `GPTDatasetConfig`, and an entry of the parsed arguments. They mean the new ones. It can
+go when scripts use those.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, alias, all_of, has_parameter, lacks_parameter, mentions, wrap
+from mcompat.engine import Action, Function, Patch, alias, all_of, has_parameter, lacks_parameter, mentions, wrap
 from mcompat.patches._declare import on
 
 _GROUPS = "megatron.core.parallel_state:get_{}_data_context_parallel_groups"
 _BATCH = "megatron.core.utils:get_batch_on_this_tp_rank"
+_DATASET = "megatron.core.datasets.gpt_dataset:GPTDatasetConfig"
 
 
-def rename_keyword(original: Function) -> Function:
-    def get_batch_on_this_tp_rank(*args: Any, **kwargs: Any) -> Any:
-        if "is_hybrid_cp" in kwargs:
-            kwargs["dynamic_cp"] = kwargs.pop("is_hybrid_cp")
-        return original(*args, **kwargs)
+def renamed(target: str, old: str, new: str, range_: str) -> Action:
+    def make(original: Function) -> Function:
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if old in kwargs:
+                kwargs[new] = kwargs.pop(old)
+            return original(*args, **kwargs)
 
-    return get_batch_on_this_tp_rank
+        return function
+
+    return wrap(target, make, needed=all_of(has_parameter(new), lacks_parameter(old)), when=on(range_))
 
 
 def keep_entry(original: Function) -> Function:
@@ -34,15 +38,15 @@ def keep_entry(original: Function) -> Function:
     return parse_args
 
 
-_RENAMED = all_of(has_parameter("dynamic_cp"), lacks_parameter("is_hybrid_cp"))
 PATCH = Patch(
     id="hybrid-cp-names",
     symptom="ImportError: cannot import name 'get_hybrid_data_context_parallel_groups'",
     when=on(">=0.20"),
     actions=[
         alias(_GROUPS.format("hybrid"), _GROUPS.format("dynamic"), when=on(">=0.21")),
-        wrap(_BATCH, rename_keyword, needed=_RENAMED),
+        renamed(_BATCH, "is_hybrid_cp", "dynamic_cp", ">=0.20"),
+        renamed(f"{_DATASET}.__init__", "hybrid_context_parallel", "dynamic_context_parallel", ">=0.21"),
         wrap("megatron.training.arguments:parse_args", keep_entry, confirm=mentions("add_megatron_arguments")),
     ],
-    covers=[f"{_BATCH}(is_hybrid_cp)"],
+    covers=[f"{_BATCH}(is_hybrid_cp)", f"{_DATASET}(hybrid_context_parallel)"],
 )
