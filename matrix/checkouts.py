@@ -39,7 +39,9 @@ def megatron_lm(session: nox.Session, revision: str, folders: Sequence[str] = ("
         target.mkdir(parents=True, exist_ok=True)
         for folder in folders:
             (target / folder).mkdir(parents=True, exist_ok=True)
-            subprocess.run(["tar", "x", "-C", target / folder], input=git("archive", f"{revision}:{folder}"), check=True)
+            subprocess.run(
+                ["tar", "x", "-C", target / folder], input=git("archive", f"{revision}:{folder}"), check=True
+            )
         for name in git("ls-tree", "--name-only", revision).decode().splitlines():
             if name.endswith(".py"):
                 (target / name).write_bytes(git("show", f"{revision}:{name}"))

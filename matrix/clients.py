@@ -21,7 +21,14 @@ _LIGHT = [
 _SWIFT = ["dacite", "json-repair", "modelscope", "binpacking", "addict", "aiohttp", "requests", "fastapi", "uvicorn"]
 _BESIDE = {
     "verl==0.4.1": ["setuptools<81"],  # it imports pkg_resources
-    "llamafactory==0.9.5": ["trl==0.24.0", "datasets==4.0.0", "tyro==0.8.14", "docstring-parser", "shtab", "dill==0.3.8"],
+    "llamafactory==0.9.5": [
+        "trl==0.24.0",
+        "datasets==4.0.0",
+        "tyro==0.8.14",
+        "docstring-parser",
+        "shtab",
+        "dill==0.3.8",
+    ],
 }
 # These declare torch, so they go in without their dependencies.
 _OVER_TORCH = ["accelerate==1.12.0", "mbridge==0.15.1", "peft==0.18.1", "tensordict==0.9.1", "torchdata==0.11.0"]

@@ -40,7 +40,9 @@ def _run(session: nox.Session, pair: Pair, test: str) -> None:
     record.unlink(missing_ok=True)
     sites = [_build(session, site) for site in (pair.first, pair.second)]
     given = {"framework": pair.framework, "job": pair.job, "sites": sites, "record": str(record)}
-    session.env["MCOMPAT_TEST_PAIR"] = json.dumps({**given, "settings": {"MCOMPAT_DEVICE": "cpu", "MCOMPAT_STRICT": "1"}})
+    session.env["MCOMPAT_TEST_PAIR"] = json.dumps(
+        {**given, "settings": {"MCOMPAT_DEVICE": "cpu", "MCOMPAT_STRICT": "1"}}
+    )
     files = (f"tests/clients/commands/test_{name}.py" for name in ("doctor", test))
     run.pytest(session, Path(sites[0]["python"]), *files)
 

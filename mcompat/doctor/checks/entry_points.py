@@ -99,7 +99,9 @@ def _unguarded_imports(module: str, file: Path) -> Iterator[str]:
 def _absent_imports(environment: Environment, modules: tuple[str, ...]) -> Iterator[tuple[str, str]]:
     """Each package that is not there, with the module that imports it, in the order in which Python meets them."""
     own, seen = set(map(_package, modules)), set()
-    served = {action.module for decision in environment.decisions.values() for action in decision.actions if action.around}
+    served = {
+        action.module for decision in environment.decisions.values() for action in decision.actions if action.around
+    }
 
     def visit(name: str, importer: str) -> Iterator[tuple[str, str]]:
         package = _package(name)
@@ -142,12 +144,16 @@ def _walls(environment: Environment, entry: Entry) -> Iterator[Wall]:
         yield Wall("this machine has no GPU", remedy, "export MCOMPAT_DEVICE=cpu")
     elif not (has_layers or environment.has("mindspeed")):
         remedy = "Install TransformerEngine, or use the same layers in plain torch."
-        yield Wall("it builds TransformerEngine's layers, which is not installed", remedy, "export MCOMPAT_BACKEND=torch")
+        yield Wall(
+            "it builds TransformerEngine's layers, which is not installed", remedy, "export MCOMPAT_BACKEND=torch"
+        )
     uses_mcore_bridge = MCORE_BRIDGE in environment.source("ms-swift", "megatron/init.py").replace("_", "-")
     modules = tuple(m for m in entry.modules if uses_mcore_bridge or _package(m) != import_name(MCORE_BRIDGE))
     yield from (_import_wall(*absent) for absent in _absent_imports(environment, modules))
     if entry.bridges and not any(map(environment.has, entry.bridges)):
-        yield Wall("no bridge is installed", f"Install {' or '.join(entry.bridges)}.", install_bridge(environment, MBRIDGE))
+        yield Wall(
+            "no bridge is installed", f"Install {' or '.join(entry.bridges)}.", install_bridge(environment, MBRIDGE)
+        )
     for patch in filter(environment.turned_off, entry.patches):
         yield Wall(f"the patch {patch} is off", "Take it out of MCOMPAT_DISABLE.", commands.mcompat("patches", patch))
 

@@ -21,7 +21,14 @@ PATCHES = (
         actions=[
             *(
                 stand_in_for("modelopt", f"{_TRAINING}.{module}", megatron_bridge(">=0.3"))
-                for module in ("checkpointing", "eval", "gpt_step", "train", "post_training.distillation", "post_training.lsq")
+                for module in (
+                    "checkpointing",
+                    "eval",
+                    "gpt_step",
+                    "train",
+                    "post_training.distillation",
+                    "post_training.lsq",
+                )
             ),
             stand_in_for("nvidia_resiliency_ext", f"{_TRAINING}.pretrain"),
             stand_in_for("modelopt", f"{_TRAINING}.post_training.checkpointing"),

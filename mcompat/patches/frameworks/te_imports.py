@@ -1,6 +1,7 @@
 """mcore-bridge, which ms-swift builds its models with, imports `transformer_engine` itself.
 
-Where the torch backend is on, its modules get the backend under that name. It can go when mcore-bridge guards these imports.
+Where the torch backend is on, its modules get the backend under that name. It can go when mcore-bridge guards
+these imports.
 """
 
 from __future__ import annotations

@@ -54,7 +54,9 @@ def _default(name: str, compute: Function, range_: str = "") -> Action:
     def is_set_by_constructor(layer: type) -> bool:
         return any(mentions(name)(vars(cls)["__init__"]) for cls in layer.__mro__ if "__init__" in vars(cls))
 
-    return add(f"{_MODULE}:TransformerLayer.{name}", lambda: Unless(compute), needed=is_set_by_constructor, when=on(range_))
+    return add(
+        f"{_MODULE}:TransformerLayer.{name}", lambda: Unless(compute), needed=is_set_by_constructor, when=on(range_)
+    )
 
 
 def pass_to_base(original: Function) -> Function:

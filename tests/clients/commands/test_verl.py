@@ -28,6 +28,8 @@ def test_train_save_resume_and_export(tmp_path):
     steps = chat.batches(list(torch.utils.data.DistributedSampler(chat.ROWS, num_replicas=1, rank=0)))
     losses = train(pair.FIRST, tmp_path, "first")
     resume = f"trainer.resume_from_path={tmp_path}/first/global_step_{chat.SAVED_AT}"
-    resumed = train(pair.SECOND, tmp_path, "second", "trainer.resume_mode=resume_path", resume, "engine.param_offload=True")
+    resumed = train(
+        pair.SECOND, tmp_path, "second", "trainer.resume_mode=resume_path", resume, "engine.param_offload=True"
+    )
     [weights] = (tmp_path / "second" / f"global_step_{chat.EXPORTED_AT}").rglob("*.safetensors")
     chat.check(model, steps, losses, resumed, weights.parent)

@@ -108,6 +108,7 @@ def train_twice(folder):
     save_checkpoint(2, model, optimizer, scheduler, 0)
     losses = [step(2), step(3), step(4)]
     args.load, args.consumed_train_samples = folder, 0
+    scheduler = get_optimizer_param_scheduler(optimizer)
     iteration, _ = load_checkpoint(model, optimizer, scheduler)
     return (iteration, args.consumed_train_samples), losses, [step(2), step(3), step(4)]
 
@@ -139,7 +140,9 @@ def pretrain_as_in_17():
         return torch.arange(8), None, None
 
     sys.argv[1:] = f"{FLAGS} {TRAINING} --num-workers 0".split()
-    pretrain(datasets, own_provider, ModelType.encoder_or_decoder, forward_step, extra_args_provider=own_flag, **PARSING)
+    pretrain(
+        datasets, own_provider, ModelType.encoder_or_decoder, forward_step, extra_args_provider=own_flag, **PARSING
+    )
     return built, losses
 
 
