@@ -10,5 +10,5 @@ FILES = (
     "without_gpu_stack",
     "run_config",
     "entry_points",
-    "hybrid_cp_names",
+    "script_names",
 )

@@ -50,7 +50,7 @@ def forgetting():
 
 @example("training-entry-points")
 @example("training-run-config")
-@example("hybrid-cp-names")
+@example("training-script-names")
 def parsed():
     from megatron.training import get_timers, get_tokenizer
 

@@ -1,8 +1,8 @@
-"""Hybrid context parallelism became dynamic context parallelism, and 0.21 dropped the old names.
+"""Names that 0.19's `pretrain_gpt.py` uses in every run, and that 0.20 and 0.21 changed.
 
-0.19's `pretrain_gpt.py` uses them at every step: a function of `parallel_state`, keywords of
-`get_batch_on_this_tp_rank` and `GPTDatasetConfig`, and an entry of the parsed arguments. They mean the new ones. It can
-go when scripts use those.
+Hybrid context parallelism became dynamic context parallelism: in a function of `parallel_state`, in keywords of
+`get_batch_on_this_tp_rank` and `GPTDatasetConfig`, and in the parsed arguments. There, `logits_load_dir` also became
+`logits_load_directory`. The old names mean the new ones. It can go when scripts use those.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from mcompat.patches._declare import on
 
 _GROUPS = "megatron.core.parallel_state:get_{}_data_context_parallel_groups"
 _BATCH = "megatron.core.utils:get_batch_on_this_tp_rank"
+_ENTRIES = {"hybrid_context_parallel": "dynamic_context_parallel", "logits_load_dir": "logits_load_directory"}
 _DATASET = "megatron.core.datasets.gpt_dataset:GPTDatasetConfig"
 
 
@@ -29,24 +30,26 @@ def renamed(target: str, old: str, new: str, range_: str) -> Action:
     return wrap(target, make, needed=all_of(has_parameter(new), lacks_parameter(old)), when=on(range_))
 
 
-def keep_entry(original: Function) -> Function:
+def keep_entries(original: Function) -> Function:
     def parse_args(*args: Any, **kwargs: Any) -> Any:
         parsed = original(*args, **kwargs)
-        vars(parsed).setdefault("hybrid_context_parallel", getattr(parsed, "dynamic_context_parallel", False))
+        for old, new in _ENTRIES.items():
+            if hasattr(parsed, new):
+                vars(parsed).setdefault(old, getattr(parsed, new))
         return parsed
 
     return parse_args
 
 
 PATCH = Patch(
-    id="hybrid-cp-names",
+    id="training-script-names",
     symptom="ImportError: cannot import name 'get_hybrid_data_context_parallel_groups'",
     when=on(">=0.20"),
     actions=[
         alias(_GROUPS.format("hybrid"), _GROUPS.format("dynamic"), when=on(">=0.21")),
         renamed(_BATCH, "is_hybrid_cp", "dynamic_cp", ">=0.20"),
         renamed(f"{_DATASET}.__init__", "hybrid_context_parallel", "dynamic_context_parallel", ">=0.21"),
-        wrap("megatron.training.arguments:parse_args", keep_entry, confirm=mentions("add_megatron_arguments")),
+        wrap("megatron.training.arguments:parse_args", keep_entries, confirm=mentions("add_megatron_arguments")),
     ],
     covers=[f"{_BATCH}(is_hybrid_cp)", f"{_DATASET}(hybrid_context_parallel)"],
 )
