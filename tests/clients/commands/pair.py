@@ -1,7 +1,9 @@
 """The two installations that the nox session built: one trains and saves, the other resumes."""
 
+import contextlib
 import json
 import os
+import random
 import socket
 import subprocess
 from pathlib import Path
@@ -50,8 +52,10 @@ class Site(NamedTuple):
 
 
 def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
+    """Below the range that the system hands out, where any connection could take it before the command starts."""
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port := random.randint(22000, 29000))):
+            return str(port)
 
 
 def torchrun(*arguments):
