@@ -67,7 +67,7 @@ def model(architecture):
     """Every weight is random, norms and biases too, so that one left out changes the result."""
     built = getattr(transformers, f"{architecture}ForCausalLM")(config(architecture))
     for name, weight in built.state_dict().items():
-        weight.copy_(random(name, weight.shape) + ("norm" in name))
+        weight.copy_((random(name, weight.shape) + ("norm" in name)).bfloat16())  # verl loads through bf16
     return built
 
 
