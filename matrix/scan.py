@@ -8,7 +8,7 @@ from pathlib import Path
 import nox
 
 from matrix import environments, run
-from mcompat.versions.table import CORE_RELEASES, CORE_ROWS
+from mcompat.versions.table import CORE_RELEASES, CORE_ROWS, MEGATRON_BRIDGE, tested_releases
 
 _PYTHON = CORE_ROWS[-1].stack.python  # it must parse the newest wheel
 _SCANNED = ("verl==0.5.0", "verl==0.7.1", "verl==0.9.1", "mbridge==0.15.1")
@@ -39,7 +39,8 @@ def scan(session: nox.Session) -> None:
 
 @nox.session
 def api(session: nox.Session) -> None:
-    """Rebuild the scanner's API data and check the patches' targets. Takes `-- --check` or `-- --changes VERSION`."""
+    """Rebuild the scanner's API data and check the patches' targets. `-- --help` lists its options."""
     named = [word for argument in session.posargs for word in argument.split("=") if word[:1].isdigit()]
-    wheels = _wheels(session, [f"megatron-core=={release}" for release in named or CORE_RELEASES])
+    bridges = [] if named else [f"{MEGATRON_BRIDGE}=={release}" for release in tested_releases(MEGATRON_BRIDGE)]
+    wheels = _wheels(session, [*(f"megatron-core=={release}" for release in named or CORE_RELEASES), *bridges])
     run.python(session, _python(), "-m", "matrix.api_data.generate", str(wheels), *session.posargs)

@@ -1,40 +1,58 @@
-"""Read the API of one megatron-core wheel, without importing it."""
+"""Read the API of one release of one package, without importing it."""
 
 from __future__ import annotations
 
 import ast
+import io
+import subprocess
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from matrix.api_data.calls import Calls
 from mcompat.scan.api import Entries, Record
 from mcompat.scan.expressions import last_name
 from mcompat.scan.reader import read_module
 from mcompat.scan.sources import parse
 from mcompat.scan.terms import Attr, Class, Function, Import, Module, Term, term_at
-from mcompat.scan.values import Foreign, Instance, Value, in_core
-from mcompat.scan.world import Project, World
+from mcompat.scan.values import Foreign, Instance, Value, package_of
+from mcompat.scan.world import Modules, Project, World
+
+Files = dict[str, bytes]  # by path, as in "megatron/core/utils.py"
 
 
-def read_wheel(path: Path, release: str) -> Entries:
+def from_wheel(path: Path | io.BytesIO) -> Files:
+    with zipfile.ZipFile(path) as wheel:
+        names = (name for name in wheel.namelist() if name.endswith((".py", ".so")))
+        return {name: wheel.read(name) if name.endswith(".py") else b"" for name in names}
+
+
+def from_tag(checkout: Path, tag: str, folder: str) -> Files:
+    command = ["git", "-C", str(checkout), "archive", "--format=zip", tag, folder]
+    return from_wheel(io.BytesIO(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
+
+
+def read_package(package: str, files: Files, core: str, others: Mapping[str, Modules]) -> Entries:
+    """`others` has the packages that this one builds on, at the megatron-core release `core`."""
     modules: dict[str, Module] = {}
+    trees: dict[str, ast.Module] = {}
     forwards: dict[str, list[str]] = {}
     public: dict[str, list[str] | None] = {}
-    with zipfile.ZipFile(path) as wheel:
-        for file in sorted(wheel.namelist()):
-            name = file.partition(".")[0].removesuffix("/__init__").replace("/", ".")
-            if not in_core(name) or not file.endswith((".py", ".so")):
-                continue
-            if file.endswith(".so"):
-                modules[name] = Module(name, open=True)
-            else:
-                source = wheel.read(file)
-                tree = parse(source, file)
-                modules[name] = module = read_module(tree, name, file.endswith("/__init__.py"))
-                module.uses.clear()
-                module.open = b"globals()[" in source
-                forwards[name], public[name] = _dynamic_names(module, tree), _all(tree)
-            while in_core(name := name.rpartition(".")[0]):  # some folders have no __init__.py
-                modules.setdefault(name, Module(name))
+    for file, source in sorted(files.items()):
+        name = file.partition(".")[0].removesuffix("/__init__").replace("/", ".")
+        if package_of(name) != package:
+            continue
+        if file.endswith(".so"):
+            modules[name] = Module(name, open=True)
+        else:
+            trees[name] = tree = parse(source, file)
+            modules[name] = module = read_module([tree], name, file.endswith("/__init__.py"))
+            module.uses.clear()
+            module.open = b"globals()[" in source
+            forwards[name], public[name] = _dynamic_names(module, tree), _all(tree)
+        while package_of(name := name.rpartition(".")[0]) == package:  # some folders have no __init__.py
+            modules.setdefault(name, Module(name))
 
     def complete(module: Module) -> Module:
         """Copy in what a star import or a forwarder brings."""
@@ -51,7 +69,7 @@ def read_wheel(path: Path, release: str) -> Entries:
 
     for module in modules.values():
         complete(module)
-    describer = _Describer(World(release, modules.get, Project()))
+    describer = _Describer(World(core, {**others, package: modules.get}, Project()), trees)
     return {name: describer.module(module) for name, module in modules.items()}
 
 
@@ -91,8 +109,12 @@ def _dynamic_names(module: Module, tree: ast.Module) -> list[str]:
 
 
 class _Describer:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, trees: Mapping[str, ast.Module]) -> None:
         self._world = world
+        self._calls = Calls(trees)
+        self._handed_from = {
+            inner: outer for outer, inner in self._calls.hands_to.items() if outer.endswith(".forward")
+        }
 
     def module(self, module: Module) -> dict[str, Record]:
         records: dict[str, Record] = {"": ["open" if module.open else "module"]}
@@ -111,9 +133,17 @@ class _Describer:
         elif isinstance(value, Function):
             returns = self._class_of(self._world.likely(value.returns))
             real = self._real(value)
-            records[entry] = ["function", value.binding, " ".join(real.parameters), returns]
-            if real is not value and self._location(real):
-                records[entry].append(real.location)
+            behind = self._location(real) if real is not value else None
+            passed = self._passed(real, f"{module}:{entry}")
+            records[entry] = [
+                "function",
+                value.binding,
+                " ".join(real.parameters),
+                returns,
+                behind,
+                value.abstract,
+                passed,
+            ]
         else:
             bases = [self._location(self._world.likely(base)) for base in value.bases]
             records[entry] = ["class", bases, None if value.fields is None else " ".join(value.fields)]
@@ -128,6 +158,16 @@ class _Describer:
         real = self._world.likely(function.forwards_to)
         # Some `forward` methods take keywords of their own out before they pass the rest on.
         return real if isinstance(real, Function) and not function.location.endswith(".forward") else function
+
+    def _passed(self, function: Function, location: str) -> list[Any] | None:
+        """A method that hands its arguments on to another shares that one's signature, and its callers."""
+        inner = self._calls.hands_to.get(location)
+        if inner and isinstance(real := self._world.likely(term_at(inner)), Function):
+            function = real
+        is_bound = "." in location.partition(":")[2] and function.binding != "static"
+        outer = self._handed_from.get(location)
+        passed = self._calls.passed(outer or location, function.parameters[is_bound:])
+        return passed and ([outer, *passed[1:]] if outer else passed)
 
     def _class_of(self, value: Value) -> str | None:
         return self._location(value.cls) if isinstance(value, Instance) else None

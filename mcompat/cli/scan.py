@@ -22,7 +22,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         f"Files over {MAX_BYTES:,} bytes are not read. Exits with 1 if a finding is uncovered, "
         "or if a file that mentions Megatron was not read."
     )
-    parser.add_argument("targets", nargs="+", metavar="PATH_OR_PACKAGE", help="a file, a folder or an import name")
+    parser.add_argument(
+        "targets", nargs="+", metavar="PATH_OR_PACKAGE", help="a file, a notebook, a folder or an import name"
+    )
     parser.add_argument("--to", required=True, metavar="VERSION", help=f"a {CORE} release, such as 0.16, or `all`")
     parser.add_argument("--exclude", action="append", default=[], metavar="GLOB", help="leave out files or folders")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")

@@ -43,6 +43,16 @@ def names_in(module: str, names: str) -> list[str]:
     return [f"megatron.core.{module}:{name}" for name in names.split()]
 
 
+def by_position(target: str, start: int, *names: str) -> str:
+    """For `covers`: from position `start` on, not counting `self`, the function also takes these arguments."""
+    return f"{target}({start}: {', '.join(f'{name}=' for name in names)})"
+
+
+def kept_from_overrides(method: str, *keywords: str) -> list[str]:
+    """For `covers` and `refuses`: a framework's own `method` need not take these keywords of Megatron's call."""
+    return [f"*.{method}(-> {keyword})" for keyword in keywords]
+
+
 @dataclass(frozen=True)
 class Neutral:
     """The values at which a keyword changes nothing, and the releases that take any other."""

@@ -15,14 +15,15 @@ def supplied(patch: Patch) -> list[str]:
     """The modules, names and keywords that a patch supplies or lets through, in the notation of `covers`."""
     added = [action.target for action in patch.actions if action.verb in SUPPLYING_VERBS]
     sources = [name for action in patch.actions for name in action.sources]
-    return list(dict.fromkeys([*added, *sources, *patch.covers, *patch.refuses]))
+    declared = [entry for entry in (*patch.covers, *patch.refuses) if ": " not in entry]  # not the forms by position
+    return list(dict.fromkeys([*added, *sources, *declared]))
 
 
 def split(entry: str) -> tuple[str, str]:
     """What an error would call the owner, and the name that it would quote."""
     path, _, keyword = entry.removesuffix(")").partition("(")
     if keyword:
-        return path.partition(":")[2].removesuffix(".__init__"), keyword
+        return path.partition(":")[2].removesuffix(".__init__") or path[1:], keyword.removeprefix("-> ")
     module, _, name = path.partition(":")
     owner, _, attribute = name.rpartition(".")
     return (owner or module, attribute) if name else ("", module)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
-from mcompat.scan import facts
+from mcompat.scan import facts, overrides
 from mcompat.scan.classes import readable_bases
 from mcompat.scan.terms import Attr, Call, Class, Import, Module, Succeeds, Use
-from mcompat.scan.values import UNDECIDED, Callee, Cover, Instance, Known, Problem, Value, in_core
+from mcompat.scan.values import UNDECIDED, Callee, Cover, Instance, Known, Problem, Value
 
 if TYPE_CHECKING:
     from mcompat.scan.world import World
@@ -25,20 +25,22 @@ def check(world: World, use: Use) -> Outcome:
         return _lookup(world, use)
     if use.kind == "assignment":
         return _assignment(world, use)
+    if use.kind == "override":
+        return overrides.check(world, use)
     if use.kind == "check":
         passes = facts.truth(world.value(use.term))
-        failure = Problem("check", "", "the code's own check stops it", "AssertionError", certain=False)
+        failure = Problem(
+            "check", use.name, f"the code's own check stops it: {use.name}", "AssertionError", certain=False
+        )
         return (True if passes.value else failure) if isinstance(passes, Known) else None
     call = use.term if use.kind == "arguments" and isinstance(use.term, Call) else None
     called = call.function if call else use.term
     function = world.likely(called)
     if call and isinstance(function, Cover) and function.refuses:
-        name = called.name if isinstance(called, Attr) else ""
-        return Problem(
-            "call", name, f"{name or 'this'} is only a stand-in, and refuses the call", "NotImplementedError"
-        )
+        name = called.name if isinstance(called, Attr) else use.name or "the callee"
+        return Problem("call", name, f"{name} is only a stand-in, and refuses the call", "NotImplementedError")
     callee = world.callee(function)
-    if callee is None or not any(map(in_core, callee.locations)):
+    if callee is None or not any(map(world.is_megatron, callee.locations)):
         return None
     return _arguments(world, call, callee) if call else _keyword(world, use.name, callee)
 
@@ -78,12 +80,12 @@ def succeeds(world: World, body: Succeeds) -> Value:
 def _lookup(world: World, use: Use) -> Outcome:
     term = use.term
     if not isinstance(term, Attr):
-        if not (isinstance(term, Import) and in_core(term.module)):
+        if not (isinstance(term, Import) and world.is_megatron(term.module)):
             return None
         module = world.value(term)
         return module if isinstance(module, Problem) else True
     if use.kind == "import" and isinstance(term.base, Import):
-        if not in_core(term.base.module):
+        if not world.is_megatron(term.base.module):
             return None
         name = f"{term.base.module}.{term.name}"
         if isinstance(module := world.value(term.base), Problem):
@@ -98,7 +100,7 @@ def _lookup(world: World, use: Use) -> Outcome:
     if isinstance(value, Problem):
         return value
     if isinstance(owner, Module):
-        return in_core(owner.name) or None
+        return world.is_megatron(owner.name) or None
     return _has(world, owner, term.name, value) or None
 
 
@@ -113,7 +115,7 @@ def _assignment(world: World, use: Use) -> Outcome:
     owner = world.likely(use.term)
     if not isinstance(owner, Instance):
         return None
-    if not any(in_core(base.location) and base.fields is not None for base in readable_bases(world, owner)):
+    if not any(world.is_megatron(base.location) and base.fields is not None for base in readable_bases(world, owner)):
         return None
     value = world.attribute(owner, use.name)
     if isinstance(value, Problem):
@@ -130,33 +132,57 @@ def _is_covered(world: World, callee: Callee, name: str) -> bool:
 
 
 def _keyword(world: World, name: str, callee: Callee) -> Outcome:
-    parameters = callee.parameters[callee.parameters.index("/") :] if "/" in callee.parameters else callee.parameters
+    slash = callee.parameters.index("/") if "/" in callee.parameters else 0
+    parameters, label = callee.parameters[slash:], _label(callee)
     if name in parameters or f"{name}=" in parameters or _is_covered(world, callee, name):
         return True
+    if name in _names(callee.parameters[:slash]):  # `**kwargs` would take it, and the parameter would not get it
+        return Problem("keyword", f"{label}({name})", f"{label}() takes {name} only by position", "TypeError")
     if "**kwargs" in parameters:
         return "absorbed"
-    label = _label(callee)
     if callee.function is None:
         return Problem("field", f"{label}.{name}", f"{label} has no field {name}", "TypeError")
     return Problem("keyword", f"{label}({name})", f"{label}() takes no keyword {name}", "TypeError", callee.exact)
 
 
+def _names(parameters: Iterable[str]) -> list[str]:
+    return [parameter.rstrip("=") for parameter in parameters]
+
+
+def _count_positional(parameters: Sequence[str]) -> int:
+    return next((index for index, name in enumerate(parameters) if name.startswith("*")), len(parameters))
+
+
 def _arguments(world: World, call: Call, callee: Callee) -> Outcome:
     if call.unpacks:
         return "absorbed"
-    parameters = [parameter for parameter in callee.parameters if parameter != "/"]
-    positional = next((index for index, name in enumerate(parameters) if name.startswith("*")), len(parameters))
-    given, label = len(call.arguments), _label(callee)
+    forms = [[parameter for parameter in callee.parameters if parameter != "/"]]
+    outcome = _bind(world, call, callee, forms[0])
+    if not isinstance(outcome, Problem):
+        return outcome
+    for start, parameters, entry in world.forms(callee):  # in the order of position: one patch may build on another
+        start += callee.parameters[:1] == ("self",)
+        for form in [[*earlier[:start], *parameters] for earlier in forms if _count_positional(earlier) >= start]:
+            forms.append(form)
+            if len(call.arguments) > start and not isinstance(_bind(world, call, callee, form), Problem):
+                world.cover(entry)
+                for name in _names(form[: len(call.arguments)]):  # a patch may refuse some values of these
+                    _keyword(world, name, callee)
+                return True
+    return outcome
+
+
+def _bind(world: World, call: Call, callee: Callee, parameters: Sequence[str]) -> Outcome:
+    positional, given, label = _count_positional(parameters), len(call.arguments), _label(callee)
 
     def problem(message: str, error: str = "TypeError") -> Problem:
         return Problem("arguments", f"{label}()", f"{label}() {message}", error, certain=False)
 
     if given > positional and "*args" not in parameters:
         return problem(f"takes {positional} positional argument{'s' * (positional != 1)}, not {given}")
-    filled = min(given, positional)
-    if twice := [name for name in parameters[:filled] if name.rstrip("=") in call.keywords]:
-        return problem(f"gets {twice[0].rstrip('=')} both by position and by keyword")
-    names = [name.rstrip("=") for name in parameters[:positional]]
+    filled, names = min(given, positional), _names(parameters[:positional])
+    if twice := [name for name in names[:filled] if name in call.keywords]:
+        return problem(f"gets {twice[0]} both by position and by keyword")
     for spelling, name in zip(call.spellings, names, strict=False):
         if spelling != name and spelling in names and spelling not in call.keywords:
             return problem(f"gets {spelling} in the position of {name}", error="")

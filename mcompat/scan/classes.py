@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from mcompat.scan.terms import Class, Function
-from mcompat.scan.values import Callee, Foreign, Instance, Known, Problem, Value, in_core
+from mcompat.scan.values import Callee, Foreign, Instance, Known, Problem, Value
 
 if TYPE_CHECKING:
     from mcompat.scan.world import World
@@ -65,10 +65,12 @@ def member(world: World, owner: Class | Instance, name: str) -> Value:
         elif is_instance and name in base.attributes:
             value = None if hidden else world.settled(base.attributes[name])
             return Instance(value.cls) if isinstance(value, Instance) else value  # other code may assign it too
+        elif name == "__init__" and hands_on(world, base.members.get(name)):
+            continue
         elif name in base.members:
             return None if hidden else _bind(world, world.settled(base.members[name]), owner)
-    core = [base for base in bases if isinstance(base, Class) and in_core(base.location)]
-    if not core or name.startswith("__") or any(_may_provide(base, name) for base in bases):
+    core = [base for base in bases if isinstance(base, Class) and world.is_megatron(base.location)]
+    if not core or name.startswith("__") or any(may_provide(base, name) for base in bases):
         return None
     short = core[0].location.partition(":")[2]
     is_enum = not is_instance and not name.startswith("_") and any(base in _ENUMS for base in bases)
@@ -76,7 +78,13 @@ def member(world: World, owner: Class | Instance, name: str) -> Value:
     return world.supplied(*(f"{base.location}.{name}" for base in core)) or missing
 
 
-def _may_provide(base: Value, name: str) -> bool:
+def hands_on(world: World, function: object) -> bool:
+    """Whether it is a method of Megatron's that takes anything, to give it to a base class or to `forward`."""
+    anything = ("self", "*args", "**kwargs")
+    return isinstance(function, Function) and function.parameters == anything and world.is_megatron(function.location)
+
+
+def may_provide(base: Value, name: str) -> bool:
     if isinstance(base, Class):
         return "__getattr__" in base.members
     if base == _TORCH_MODULE:

@@ -7,27 +7,36 @@ from collections.abc import Iterator, Sequence
 from mcompat.engine.patch import SUPPLYING_VERBS, Action, Patch
 from mcompat.engine.plan import plan
 from mcompat.engine.selection import Selection
+from mcompat.scan.api import bridge_for
 from mcompat.scan.terms import Class, term_at
-from mcompat.scan.values import Cover, in_core
+from mcompat.scan.values import BRIDGE_PACKAGE, Cover, package_of
 from mcompat.scan.world import World
 from mcompat.versions.locate import Installed
-from mcompat.versions.table import CORE
+from mcompat.versions.table import CORE, MEGATRON_BRIDGE
 
 
 def covers(stock: World, patches: Sequence[Patch], selection: Selection) -> dict[str, Cover]:
     """Maps "module", "module:name", "module:Class.name" and "module:function(keyword)" to what supplies them.
 
-    A patch that also depends on another package is left out, since we cannot know what else will be installed.
+    A patch that depends on another package is left out, since we cannot know what else will be installed. One for
+    megatron-bridge counts for the names in megatron.bridge.
     """
+    found = _covers(stock, patches, selection, {CORE: stock.release})
+    if BRIDGE_PACKAGE in stock.project.packages_used and (bridge := bridge_for(stock.release)):
+        with_bridge = _covers(stock, patches, selection, {CORE: stock.release, MEGATRON_BRIDGE: bridge})
+        found |= {entry: cover for entry, cover in with_bridge.items() if package_of(entry) == BRIDGE_PACKAGE}
+    return found
 
+
+def _covers(stock: World, patches: Sequence[Patch], selection: Selection, versions: dict[str, str]) -> dict[str, Cover]:
     def lookup(package: str) -> Installed | None:
-        return Installed(CORE, stock.release, "") if package == CORE else None
+        return Installed(package, versions[package], "") if package in versions else None
 
     found: dict[str, Cover] = {}
     for patch, decision in zip(patches, plan(patches, selection, lookup), strict=True):
         for entry, source in _entries(patch, list(decision.actions)):
             # A name that stands for Megatron's own object is as good as that object.
-            refuses = entry in patch.refuses and not (source and in_core(source))
+            refuses = entry in patch.refuses and not (source and stock.is_megatron(source))
             found.setdefault(_where_defined(stock, entry), Cover(patch.id, refuses, source))
     return found
 

@@ -16,6 +16,7 @@ from mcompat.scan.terms import (
     Choice,
     Condition,
     Const,
+    Function,
     Import,
     InstanceOf,
     Kind,
@@ -120,6 +121,8 @@ class ExpressionReader:
             cls.attributes[name] = term
         else:
             self.use("assignment", line, owner or UNBOUND, name)
+            if owner and isinstance(term, (Function, Attr)):
+                self.use("override", line, Call(Attr(owner, name), (term,)), name)
 
     def instance(self, annotation: ast.expr | None) -> Term | None:
         """A value of the annotated type, if that is one class or an optional one."""
@@ -157,6 +160,7 @@ class ExpressionReader:
 
     def _attribute(self, node: ast.Attribute) -> Term | None:
         base = self.read(node.value)
+        (base.cls.extended if isinstance(base, Super) else self.module.attributes_read).add(node.attr)
         if base is None:
             return None
         term = Attr(base, node.attr)
@@ -289,7 +293,7 @@ class ExpressionReader:
     def _note_call(self, node: ast.Call, call: Call, named: list[tuple[str, int, tuple[Condition, ...]]]) -> None:
         callee = call.function
         if callee:
-            self.use("arguments", node.lineno, call)
+            self.use("arguments", node.lineno, call, last_name(node))
         if isinstance(callee, Attr) and call.arguments and (first := call.arguments[0]):
             if callee.name == "partial":
                 callee = first

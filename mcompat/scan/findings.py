@@ -11,7 +11,7 @@ from mcompat.engine.selection import Selection
 from mcompat.scan import api, checks, coverage
 from mcompat.scan.sources import Sources, Unread
 from mcompat.scan.terms import Attr, Class, Module, Use
-from mcompat.scan.values import Instance, Problem, Value
+from mcompat.scan.values import CORE_PACKAGE, PACKAGES, Instance, Problem, Value
 from mcompat.scan.world import Project, World
 
 Status = Literal["uncovered", "limited", "covered", "guarded"]
@@ -29,6 +29,7 @@ class Finding:
     message: str
     works_on: tuple[str, ...]
     patches: tuple[str, ...]
+    cell: int | None = None  # in a notebook, where `line` counts from the start of the cell
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Report:
     uses: int
     findings: Sequence[Finding]
     unread: Sequence[Unread]
+    packages: Sequence[str] = (CORE_PACKAGE,)
 
     @property
     def passes(self) -> bool:
@@ -57,26 +59,29 @@ class _Trial(NamedTuple):
 
 
 def scan(sources: Sources, releases: Sequence[str], patches: Sequence[Patch], selection: Selection) -> Report:
-    scanner = _Scanner(Project(sources.module), patches, selection)
-    uses: list[tuple[str, Use]] = []
+    project = Project(sources.module, sources.own_packages)
+    scanner = _Scanner(project, patches, selection)
+    uses: list[tuple[str, Module, Use]] = []
     files = 0
     for path, module in sources.modules():
         files += 1
+        project.attributes_read |= module.attributes_read
         try:
-            uses += [(path, use) for use in module.uses if scanner.concerns_megatron(use)]
+            uses += [(path, module, use) for use in module.uses if scanner.concerns_megatron(use)]
         except RecursionError:
             sources.unread.append(Unread(path, "nested too deeply", mentions_megatron=True))
+    packages = [name for name in PACKAGES if name == CORE_PACKAGE or name in project.packages_used]
     findings: dict[Finding, None] = {}
     checked = 0
-    for path, use in uses:
+    for path, module, use in uses:
         try:
             outcomes = scanner.outcomes(use)
-            checked += any(outcomes.values())
-            findings.update(dict.fromkeys(scanner.findings(path, use, outcomes, releases)))
+            checked += True in outcomes.values() if use.kind == "override" else any(outcomes.values())
+            findings.update(dict.fromkeys(scanner.findings(path, module, use, outcomes, releases)))
         except RecursionError:
             sources.unread.append(Unread(path, f"line {use.line} is nested too deeply", mentions_megatron=True))
-    ordered = sorted(findings, key=lambda finding: (finding.path, finding.line))
-    return Report(releases, files, checked, ordered, sources.unread)
+    ordered = sorted(findings, key=lambda finding: (finding.path, finding.cell or 0, finding.line))
+    return Report(releases, files, checked, ordered, sources.unread, packages)
 
 
 class _Scanner:
@@ -99,7 +104,7 @@ class _Scanner:
         return {release: checks.check(world, use) for release, world in self._stock.items()}
 
     def findings(
-        self, path: str, use: Use, outcomes: dict[str, checks.Outcome], releases: Sequence[str]
+        self, path: str, module: Module, use: Use, outcomes: dict[str, checks.Outcome], releases: Sequence[str]
     ) -> Iterator[Finding]:
         works_on = tuple(release for release, outcome in outcomes.items() if outcome in (True, "absorbed"))
         if len(works_on) == len(outcomes):
@@ -118,7 +123,8 @@ class _Scanner:
             if failing.reached is None or checks.is_caught(problem, use.caught) or self._program_supplies(release, use):
                 status = "guarded"
             ids = () if patched.problem and problem.kind != "call" else patched.patches
-            yield Finding(path, use.line, release, status, problem.kind, problem.name, problem.message, works_on, ids)
+            cell, line = module.place(use.line)
+            yield Finding(path, line, release, status, problem.kind, problem.name, problem.message, works_on, ids, cell)
 
     def _patched_world(self, release: str) -> World:
         if release not in self._patched:

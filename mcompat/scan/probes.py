@@ -9,7 +9,7 @@ from mcompat.errors import UsageError
 from mcompat.scan import facts
 from mcompat.scan.classes import readable_bases
 from mcompat.scan.terms import Class, Function, Module
-from mcompat.scan.values import UNDECIDED, Instance, Known, Maybe, Problem, Value, in_core
+from mcompat.scan.values import UNDECIDED, Instance, Known, Maybe, Problem, Value
 from mcompat.versions.ranges import Fit, fit
 from mcompat.versions.table import CORE
 
@@ -28,8 +28,8 @@ def _text(arguments: Sequence[Value], index: int) -> str:
 
 def _is_megatron(world: World, value: Value) -> bool:
     if isinstance(value, (Class, Instance)):
-        return any(in_core(base.location) for base in readable_bases(world, value))
-    return isinstance(value, Module) and in_core(value.name)
+        return any(world.is_megatron(base.location) for base in readable_bases(world, value))
+    return isinstance(value, Module) and world.is_megatron(value.name)
 
 
 def _hasattr(world: World, arguments: Sequence[Value]) -> Value:
@@ -53,7 +53,7 @@ def _getattr(world: World, arguments: Sequence[Value]) -> Value:
 
 def _absent(world: World, owner: Value, name: str, default: Value) -> Value:
     if isinstance(owner, Instance):  # a subclass or the program may have added it
-        return UNDECIDED if name in world.member_names else None
+        return UNDECIDED if world.is_member_somewhere(name) else None
     return Known(default.value, varies=True) if isinstance(default, Known) else default
 
 
@@ -89,7 +89,7 @@ def _matches(world: World, arguments: Sequence[Value]) -> Value:
 
 
 def _import_module(world: World, arguments: Sequence[Value]) -> Value:
-    return world.module(name) if in_core(name := _text(arguments, 0)) else None
+    return world.module(name) if world.is_megatron(name := _text(arguments, 0)) else None
 
 
 def _find_spec(world: World, arguments: Sequence[Value]) -> Value:
@@ -97,14 +97,14 @@ def _find_spec(world: World, arguments: Sequence[Value]) -> Value:
     return Known(None, varies=True) if isinstance(module, Problem) else module
 
 
-def looks_like_one(arguments: Sequence[Value]) -> bool:
+def looks_like_one(world: World, arguments: Sequence[Value]) -> bool:
     """Whether a call of the program's own helper may be a probe, as in `accepts(GPTModel, "vp_stage")`."""
     if any(map(facts.is_version, arguments)):
         return True
     subject = _real(arguments[0]) if len(arguments) == 2 and _text(arguments, 1).isidentifier() else None
     if isinstance(subject, (Class, Function)):
-        return in_core(subject.location)
-    return isinstance(subject, Module) and in_core(subject.name)
+        return world.is_megatron(subject.location)
+    return isinstance(subject, Module) and world.is_megatron(subject.name)
 
 
 PROBES: dict[str, Callable[[World, Sequence[Value]], Value]] = {

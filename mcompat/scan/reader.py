@@ -12,6 +12,7 @@ from mcompat.scan.scopes import Keywords, Names, Scope, either, join
 from mcompat.scan.terms import (
     Attr,
     Binding,
+    Call,
     Class,
     Condition,
     Const,
@@ -21,6 +22,7 @@ from mcompat.scan.terms import (
     Module,
     Op,
     Succeeds,
+    Super,
     Term,
 )
 
@@ -32,9 +34,11 @@ _BINDINGS: dict[str, Binding] = {
 }
 
 
-def read_module(tree: ast.Module, name: str, is_package: bool) -> Module:
+def read_module(trees: Sequence[ast.Module], name: str, is_package: bool) -> Module:
+    """`trees` holds a file, or a notebook's cells, of which one may stop and the next still run."""
     reader = _Reader(Module(name), name if is_package else name.rpartition(".")[0])
-    reader.block(tree.body)
+    for tree in trees:
+        reader.block(tree.body)
     reader.module.names = reader.scope.names
     reader.finish_scope()
     return reader.module
@@ -188,6 +192,8 @@ class _Reader(ExpressionReader):
         self.block(node.body)
         cls.members, self.scope = self.scope.names, outer
         self.bind(node.name, cls)
+        if bases:
+            self.use("override", node.lineno, cls)
 
     def _function(self, node: _Definition) -> None:
         for part in (*node.decorator_list, *node.args.defaults, *node.args.kw_defaults):
@@ -195,6 +201,7 @@ class _Reader(ExpressionReader):
         binding: Binding = next((_BINDINGS[n] for n in map(last_name, node.decorator_list) if n in _BINDINGS), "plain")
         name = self.scope.prefix + node.name
         function = Function(f"{self.module.name}:{name}", _parameters(node.args), binding, self.instance(node.returns))
+        function.abstract = "abstractmethod" in map(last_name, node.decorator_list)
         for decorator in node.decorator_list:
             if isinstance(decorator, ast.Call) and last_name(decorator) == "copy_signature" and not decorator.keywords:
                 function.forwards_to = self.read(decorator.args[0]) if decorator.args else None
@@ -207,6 +214,8 @@ class _Reader(ExpressionReader):
         if self.scope.is_class_body and cls and positional and binding != "static":
             # `cls` is left unknown: it is often a subclass with a constructor of its own.
             scope.names[positional[0].arg] = None if binding == "class" or node.name == "__new__" else InstanceOf(cls)
+        if self.scope.is_class_body and cls and cls.bases:
+            self.use("override", node.lineno, Call(Attr(Super(cls), node.name), (function,)), node.name)
         self.scope.enclosing().deferred.append(functools.partial(self._body, node, function, scope, self.conditions))
         self.bind(node.name, function)
 
@@ -241,16 +250,16 @@ class _Reader(ExpressionReader):
             return self.block(node.orelse)
         test = self.read(node.test)
         if test and _fails(node.body):
-            self.use("check", node.lineno, Op("Not", (test,)))
+            self.use("check", node.lineno, Op("Not", (test,)), f"not ({ast.unparse(node.test)})")
         elif test and node.orelse and _fails(node.orelse):
-            self.use("check", node.lineno, test)
+            self.use("check", node.lineno, test, ast.unparse(node.test))
         return self._join(
             test, self._branch(start, test, True, node.body), self._branch(start, test, False, node.orelse)
         )
 
     def _assert(self, node: ast.Assert) -> None:
         if test := self.read(node.test):
-            self.use("check", node.lineno, test)
+            self.use("check", node.lineno, test, ast.unparse(node.test))
             self.assume(test, True)
 
     def _try(self, node: ast.Try) -> bool:

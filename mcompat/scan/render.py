@@ -8,8 +8,10 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
+from mcompat.scan.api import bridge_for
 from mcompat.scan.findings import STATUSES, Finding, Report
-from mcompat.versions.table import CORE, CORE_RELEASES
+from mcompat.scan.values import BRIDGE_PACKAGE
+from mcompat.versions.table import CORE, CORE_RELEASES, MEGATRON_BRIDGE
 
 SCHEMA = 1
 
@@ -31,6 +33,7 @@ def as_json(report: Report) -> str:
         "files": report.files,
         "uses": report.uses,
         "releases": {release: _counts(report, release) for release in report.releases},
+        "bridges": {release: bridge_for(release) for release in report.releases},
         "findings": [dataclasses.asdict(finding) for finding in report.findings],
         "unread": [dataclasses.asdict(file) for file in report.unread],
     }
@@ -63,7 +66,8 @@ def _findings(report: Report) -> Iterator[str]:
             verdict = status + (f" on {spans(failing)}" if several else "")
             notes = [f"works on {spans(finding.works_on) or 'no release'}"]
             notes += [f"patch {', '.join(finding.patches)}"] if finding.patches else []
-            yield f"{finding.path}:{finding.line}: {verdict}: {finding.message} ({'; '.join(notes)})"
+            cell = f"cell {finding.cell}:" if finding.cell else ""
+            yield f"{finding.path}:{cell}{finding.line}: {verdict}: {finding.message} ({'; '.join(notes)})"
 
 
 def _summary(report: Report) -> Iterator[str]:
@@ -76,7 +80,12 @@ def _summary(report: Report) -> Iterator[str]:
         counts = _counts(report, report.releases[0])
         yield f"{CORE} {report.releases[0]}: " + ", ".join(f"{count} {status}" for status, count in counts.items())
     unread = f"; {len(report.unread)} not read" if report.unread else ""
-    yield f"Checked {_some(report.uses, 'use')} of megatron.core in {_some(report.files, 'file')}{unread}."
+    if BRIDGE_PACKAGE in report.packages:
+        for bridge, group in itertools.groupby(report.releases, bridge_for):
+            taken = f"is taken to be {bridge}" if bridge else "has no release, and was not checked"
+            yield f"On {spans(list(group))}, {MEGATRON_BRIDGE} {taken}."
+    packages = ", ".join(report.packages)
+    yield f"Checked {_some(report.uses, 'use')} of {packages} in {_some(report.files, 'file')}{unread}."
 
 
 def _some(count: int, noun: str) -> str:

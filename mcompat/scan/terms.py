@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 
 class Term:
@@ -81,6 +81,14 @@ class Succeeds(Term):
     depth: int  # how many entries of a use's `caught` belong to this `try` and those around it
 
 
+class Passed(NamedTuple):
+    """How Megatron's own code calls a function."""
+
+    caller: str | None  # the method that makes the call, if it is made on `self`
+    positions: int
+    keywords: tuple[str, ...]
+
+
 Binding = Literal["plain", "static", "class", "property"]
 
 
@@ -91,6 +99,8 @@ class Function(Term):
     binding: Binding = "plain"
     returns: Term | None = None
     forwards_to: Term | None = None  # the function whose signature Megatron's `@copy_signature` gives this one
+    abstract: bool = False
+    passed: Passed | None = None
 
 
 @dataclass(eq=False)
@@ -100,13 +110,14 @@ class Class(Term):
     members: dict[str, Term | None] = field(default_factory=dict)
     attributes: dict[str, Term | None] = field(default_factory=dict)  # those that only instances have
     fields: tuple[str, ...] | None = None  # a dataclass's own constructor parameters
+    extended: set[str] = field(default_factory=set)  # what it takes from `super()`
 
     def __post_init__(self) -> None:
         self.lineage = Lineage(self)
 
 
 Condition = tuple[Term, bool]
-Kind = Literal["import", "attribute", "keyword", "arguments", "assignment", "check"]
+Kind = Literal["import", "attribute", "keyword", "arguments", "assignment", "check", "override"]
 
 
 @dataclass(eq=False, slots=True)
@@ -116,7 +127,7 @@ class Use:
     kind: Kind
     line: int
     term: Term  # what is imported, read, called, assigned to, or required to be true
-    name: str  # the keyword or the assigned attribute
+    name: str  # the keyword, the assigned or overridden attribute, the callee, or the test as written
     conditions: tuple[Condition, ...]
     caught: tuple[frozenset[str], ...]
     certain: bool = True  # false for a keyword that was put into a dictionary on another branch
@@ -129,6 +140,12 @@ class Module:
     stars: list[str] = field(default_factory=list)
     open: bool = False  # may have names that reading does not show
     uses: list[Use] = field(default_factory=list)
+    attributes_read: set[str] = field(default_factory=set)  # of any object but `super()`
+    cells: list[tuple[int, int]] = field(default_factory=list)  # in a notebook: the lines before each, and its number
+
+    def place(self, line: int) -> tuple[int | None, int]:
+        """The cell, if any, and the line within it."""
+        return next(((cell, line - before) for before, cell in reversed(self.cells) if before < line), (None, line))
 
 
 def term_at(location: str) -> Term:

@@ -7,7 +7,12 @@ from typing import Any
 
 from mcompat.scan.terms import Class, Function, Module
 
-CORE_PACKAGE = "megatron.core"
+PACKAGES = CORE_PACKAGE, TRAINING_PACKAGE, BRIDGE_PACKAGE = "megatron.core", "megatron.training", "megatron.bridge"
+
+
+def package_of(location: str) -> str:
+    """The first two parts of the module's name."""
+    return ".".join(location.partition(":")[0].split(".", 2)[:2])
 
 
 def in_core(location: str) -> bool:

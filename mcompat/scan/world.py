@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+import re
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 
 from mcompat.scan import checks, classes, facts, probes
@@ -25,6 +26,7 @@ from mcompat.scan.terms import (
 )
 from mcompat.scan.values import (
     CORE_PACKAGE,
+    PACKAGES,
     UNDECIDED,
     Callee,
     Cover,
@@ -34,13 +36,14 @@ from mcompat.scan.values import (
     Maybe,
     Problem,
     Value,
-    in_core,
+    package_of,
 )
 
 Modules = Callable[[str], Module | None]
 # What a value rests on: the patches that supplied a part of it, and None if the release was consulted at all.
 Trail = set[Cover | None]
 
+_FORM = re.compile(r"\((\d+): (.*)\)$")
 _MODULE_ATTRIBUTES = ("__name__", "__file__", "__path__", "__doc__", "__dict__", "__spec__", "__package__")
 
 
@@ -49,25 +52,38 @@ class Project:
     """The scanned code, and the values that are the same on every release."""
 
     module: Modules = lambda name: None
+    own_packages: Container[str] = ()  # those of Megatron's that are being scanned themselves
     values: dict[Term, Value] = field(default_factory=dict)
+    attributes_read: set[str] = field(default_factory=set)
+    packages_used: set[str] = field(default_factory=set)
 
 
 class World:
+    """`packages` finds the modules of each package of Megatron's for which there is data on this release."""
+
     def __init__(
         self,
         release: str,
-        core: Modules,
+        packages: Mapping[str, Modules],
         project: Project,
         covers: dict[str, Cover] | None = None,
-        member_names: Container[str] = (),
+        member_names: Callable[[str], Container[str]] = lambda package: (),
     ) -> None:
         self.release = release
-        self.member_names = member_names  # of any class in any release
+        self.project = project
         self.covers = covers or {}
-        self._core = core
-        self._project = project
+        self._packages = {name: find for name, find in packages.items() if name not in project.own_packages}
+        self._prefixes = tuple(name + mark for name in self._packages for mark in ".:")
+        self._member_names = member_names
         self._values: dict[Term, tuple[Value, Trail]] = {}
         self._trail: Trail = set()
+
+    def is_megatron(self, location: str) -> bool:
+        return location.startswith(self._prefixes) or location in self._packages
+
+    def is_member_somewhere(self, name: str) -> bool:
+        """Of any class in any release."""
+        return any(name in self._member_names(package) for package in self.project.packages_used)
 
     def new_trail(self) -> Trail:
         """A set that collects what the values asked for from now on rest on."""
@@ -84,12 +100,18 @@ class World:
             self._trail.add(cover)
         return cover
 
+    def forms(self, callee: Callee) -> list[tuple[int, list[str], str]]:
+        """The patches' entries "function(N: a, b=)": from position N on, these parameters are accepted too."""
+        prefixes = tuple(f"{location}(" for location in callee.locations)
+        matches = (_FORM.search(entry) for entry in self.covers if entry.startswith(prefixes))
+        return sorted((int(match[1]), match[2].split(", "), match.string) for match in matches if match)
+
     def value(self, term: Term | None) -> Value:
         """The term's value, with a `Problem` only if the term's own last step fails."""
         if term is None or isinstance(term, (Class, Function)):
             return term
-        if term in self._project.values:
-            return self._project.values[term]
+        if term in self.project.values:
+            return self.project.values[term]
         if term not in self._values:
             outer, self._trail = self._trail, set()
             self._values[term] = (None, set())  # ends a cycle
@@ -99,7 +121,7 @@ class World:
                 del self._values[term]
                 trail, self._trail = self._trail, outer
             if not trail:
-                self._project.values[term] = value
+                self.project.values[term] = value
                 return value
             self._values[term] = (value, trail)
         value, trail = self._values[term]
@@ -148,10 +170,14 @@ class World:
         return Known(value.value, varies=True) if isinstance(value, Known) else value
 
     def module(self, name: str) -> Value:
-        if not in_core(name):
-            return Foreign(name) if name == "megatron" else self._project.module(name) or Foreign(name)
+        package = package_of(name)
+        if package not in PACKAGES or package in self.project.own_packages:
+            return Foreign(name) if name == "megatron" else self.project.module(name) or Foreign(name)
         self.consult()
-        if found := self._core(name):
+        self.project.packages_used.add(package)
+        if package not in self._packages:
+            return Foreign(name)
+        if found := self._packages[package](name):
             return found
         if cover := self.cover(name):
             return self.module(cover.source) if cover.source else Module(name)
@@ -190,7 +216,7 @@ class World:
         for star in reversed(module.stars):
             if star != module.name and (value := self.settled(Attr(Import(star), name))):
                 return value
-        if not in_core(module.name) or module.open or name in _MODULE_ATTRIBUTES:
+        if not self.is_megatron(module.name) or module.open or name in _MODULE_ATTRIBUTES:
             return None
         missing = Problem("attribute", f"{module.name}.{name}", f"{module.name} has no {name}", "AttributeError")
         return self.supplied(f"{module.name}:{name}") or missing
@@ -202,7 +228,7 @@ class World:
 
     def supplied(self, *locations: str) -> Value:
         cover = self.cover(*locations)
-        if cover and cover.source and in_core(cover.source):
+        if cover and cover.source and self.is_megatron(cover.source):
             return self.value(term_at(cover.source)) or cover
         return cover
 
@@ -211,7 +237,9 @@ class World:
         if isinstance(value, Class):
             value = self.attribute(classes.construct(self, value), "__init__")
         elif isinstance(value, Instance):
-            value = self.attribute(value, "__call__") or self.attribute(value, "forward")
+            call = self.attribute(value, "__call__")
+            hands_on = isinstance(call, Callee) and classes.hands_on(self, call.function)
+            value = (None if hands_on else call) or self.attribute(value, "forward")
         if isinstance(value, Function):
             return classes.callee(self, value)
         return value if isinstance(value, Callee) else None
@@ -229,4 +257,4 @@ class World:
         result = self.settled(callee.function.returns) if callee and callee.function else None
         if isinstance(result, Known) and not result.varies:
             result = None  # a subclass or a decorator may return something else
-        return result or (UNDECIDED if function is UNDECIDED or probes.looks_like_one(arguments) else None)
+        return result or (UNDECIDED if function is UNDECIDED or probes.looks_like_one(self, arguments) else None)

@@ -9,6 +9,7 @@ from mcompat.patches.manifest import PATCHES
 from mcompat.scan.findings import scan
 from mcompat.scan.render import spans
 from mcompat.scan.sources import Sources
+from mcompat.scan.values import in_core
 from mcompat.versions.table import CORE_RELEASES
 
 # How many distinct `from megatron.core... import name` fail on each release, guarded or not. Counted by a separate
@@ -72,5 +73,5 @@ def test_the_missing_imports_are_those_of_the_survey(unpacked, tmp_path, name, v
     imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
     (tmp_path / "imports.py").write_text("\n".join(map(ast.unparse, imports)))
     findings = scan(Sources([str(tmp_path)]), CORE_RELEASES, (), Selection()).findings
-    counts = [len({finding.name for finding in findings if finding.release == release}) for release in CORE_RELEASES]
+    counts = [len({f.name for f in findings if f.release == release and in_core(f.name)}) for release in CORE_RELEASES]
     assert counts == MISSING_IMPORTS[name, version]

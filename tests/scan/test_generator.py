@@ -3,19 +3,21 @@ import shutil
 import pytest
 
 from matrix.api_data import changes, generate
-from matrix.api_data.wheels import read_wheel
+from matrix.api_data.wheels import from_wheel, read_package
 from mcompat.scan import api
+from mcompat.scan.values import PACKAGES
 from mcompat.versions.table import CORE_RELEASES
 
 OLDEST = CORE_RELEASES[0]
 
 
 def test_the_shipped_data_is_what_the_generator_reads_from_the_wheel(wheel):
-    assert read_wheel(wheel("megatron_core", OLDEST), OLDEST) == api.load().entries(OLDEST), "run `nox -s api`"
+    read = read_package("megatron.core", from_wheel(wheel("megatron_core", OLDEST)), OLDEST, {})
+    assert read == api.load().entries(OLDEST), "run `nox -s api`"
 
 
 def test_the_data_stays_small():
-    assert api.DATA.stat().st_size < 500_000
+    assert sum(api.path_of(package).stat().st_size for package in PACKAGES) < 1_000_000
 
 
 def test_the_changes_of_a_release_are_listed():
@@ -34,12 +36,12 @@ def test_a_definition_that_moved_behind_a_forwarder_is_no_change():
 def test_a_new_release_that_drops_a_patchs_target_fails_the_command(wheel, tmp_path, capsys):
     """The oldest wheel under a new number has lost everything that was added since."""
     shutil.copy(wheel("megatron_core", OLDEST), tmp_path / "megatron_core-0.99.0-py3-none-any.whl")
-    before = api.DATA.read_bytes()
+    before = api.path_of("megatron.core").read_bytes()
     assert generate.main([str(tmp_path), "--changes", "0.99.0"]) == 1
     printed = capsys.readouterr().out
     assert "- megatron.core.utils:unwrap_model\n" in printed
     assert "rotary-keywords: 0.99.0 has no megatron.core.models.common.embeddings.rotary_pos_embedding:Multi" in printed
-    assert api.DATA.read_bytes() == before
+    assert api.path_of("megatron.core").read_bytes() == before
 
 
 def test_a_missing_wheel_is_named(tmp_path, capsys):

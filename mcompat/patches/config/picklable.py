@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 from mcompat.engine import Function, Patch, mentions, wrap
+from mcompat.patches._declare import by_position
 
 
 def is_published(function: Function) -> bool:
@@ -46,5 +47,8 @@ PATCH = Patch(
         wrap("megatron.core.utils:init_method_normal", plain, needed=is_published),
         wrap("megatron.core.utils:scaled_init_method_normal", scaled, needed=is_published),
     ],
-    covers=["megatron.core.utils:scaled_init_method_normal(multiplier)"],
+    covers=[
+        "megatron.core.utils:scaled_init_method_normal(multiplier)",
+        by_position("megatron.core.utils:scaled_init_method_normal", 2, "multiplier"),
+    ],
 )

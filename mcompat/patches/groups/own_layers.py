@@ -15,6 +15,7 @@ from collections.abc import Collection
 from typing import Any
 
 from mcompat.engine import Function, Patch, mentions, refuse, wrap
+from mcompat.patches._declare import kept_from_overrides
 
 
 @functools.lru_cache(maxsize=256)
@@ -45,4 +46,5 @@ PATCH = Patch(
     symptom="TypeError: Gemma3TransformerLayer.__init__() got an unexpected keyword argument 'pg_collection'",
     when={"megatron-core": ">=0.11"},
     actions=[wrap("megatron.core.transformer.spec_utils:build_module", fit_keywords, confirm=mentions("submodules"))],
+    refuses=kept_from_overrides("__init__", "pg_collection", "model_comm_pgs", "vp_stage"),
 )

@@ -12,7 +12,7 @@ from typing import Any
 
 from mcompat.engine import Function, Patch, add, has_parameter, lacks_parameter, mentions, wrap
 from mcompat.engine.fields import Field, add_fields
-from mcompat.patches._declare import backported_module, on
+from mcompat.patches._declare import backported_module, by_position, on
 from mcompat.patches.inference._shared import BASE_WRAPPER, GPT_WRAPPER, STATIC_CONTEXT, TRANSLATED, WRAPPERS, only
 
 _CONFIG_MODULE = "inference.model_inference_wrappers.inference_wrapper_config"
@@ -148,5 +148,8 @@ PATCH = Patch(
         *(f"{_CONFIG}.{name}" for name in ("inference_max_requests", "inference_max_seq_length")),
         *(f"{GPT_WRAPPER}.__init__({name})" for name in ("inference_wrapper_config", "inference_context")),
         f"{_PREPARE}(prompts_tokens)",
+        by_position(f"{GPT_WRAPPER}.__init__", 1, "inference_wrapper_config", "inference_context"),
+        by_position(f"{GPT_WRAPPER}.__init__", 1, "inference_context"),
+        by_position(_PREPARE, 0, "prompts_tokens"),
     ],
 )

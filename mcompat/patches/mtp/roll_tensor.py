@@ -13,7 +13,7 @@ It can go when 0.19 is no longer supported and Megatron fills zigzag rolls.
 from __future__ import annotations
 
 from mcompat.engine import Function, Patch, has_parameter, wrap
-from mcompat.patches._declare import on
+from mcompat.patches._declare import by_position, on
 
 _TARGET = "megatron.core.transformer.multi_token_prediction:roll_tensor"
 
@@ -29,6 +29,9 @@ PATCH = Patch(
     symptom="TypeError: roll_tensor() got an unexpected keyword argument 'packed_seq_params'",
     when=on(">=0.12"),
     actions=[wrap(_TARGET, complete, needed=has_parameter("tensor"))],
-    covers=[f"{_TARGET}({name})" for name in ("cp_group", "packed_seq_params", "return_sum", "fill_value")],
+    covers=[
+        *(f"{_TARGET}({name})" for name in ("cp_group", "packed_seq_params", "return_sum", "fill_value")),
+        by_position(_TARGET, 3, "cp_group", "packed_seq_params", "return_sum", "cp_layout", "fill_value"),
+    ],
     refuses=[f"{_TARGET}(cp_layout)"],
 )

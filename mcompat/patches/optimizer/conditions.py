@@ -13,6 +13,7 @@ from typing import Any
 
 from mcompat.engine import Function, Patch, lacks_parameter, mentions, not_, wrap
 from mcompat.errors import UsageError
+from mcompat.patches._declare import by_position
 
 MODULE = "megatron.core.optimizer"
 CONDITIONS = ("no_weight_decay_cond", "scale_lr_cond", "lr_mult")
@@ -113,5 +114,6 @@ PATCH = Patch(
     covers=[
         *(f"{MODULE}:{name}({keyword})" for name in OLD_PARAMETERS for keyword in (*CONDITIONS, SKIP_EMBEDDINGS)),
         *(f"{MODULE}:_get_param_groups({keyword})" for keyword in RATES),
+        *(by_position(f"{MODULE}:{name}", 1, *parameters[1:]) for name, parameters in OLD_PARAMETERS.items()),
     ],
 )

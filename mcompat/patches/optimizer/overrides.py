@@ -18,6 +18,7 @@ from typing import Any
 from mcompat.engine import Function, Patch, add, lacks_parameter, mentions, refuse, wrap
 from mcompat.engine.actions import load
 from mcompat.errors import UsageError
+from mcompat.patches._declare import by_position
 from mcompat.patches.optimizer.conditions import MODULE, RATES
 
 CONFIG, SCHEDULER = f"{MODULE}.optimizer_config", "megatron.core.optimizer_param_scheduler"
@@ -147,5 +148,7 @@ PATCH = Patch(
         *(f"{MODULE}:{name}(config_overrides)" for name in NEW_PARAMETERS),
         f"{MODULE}:_get_param_groups(config)",
         f"{SCHEDULER}:OptimizerParamScheduler.get_wd(param_group)",
+        *(by_position(f"{MODULE}:{name}", 1, *parameters[1:]) for name, parameters in NEW_PARAMETERS.items()),
+        by_position(f"{SCHEDULER}:OptimizerParamScheduler.get_wd", 0, "param_group"),
     ],
 )

@@ -17,6 +17,7 @@ from typing import Any
 
 from mcompat.engine import Action, Function, Patch, corrected, has_parameter, lacks_parameter, signature_of, wrap
 from mcompat.engine.patch import Probe
+from mcompat.patches._declare import by_position
 from mcompat.patches.pipeline import _targets as targets
 
 
@@ -77,5 +78,9 @@ PATCH = Patch(
         *(_wrap(target, range_, confirm=has_parameter("config")) for target, range_ in _LACKING_OR_DROPPING.items()),
         *(_wrap(target, range_, needed=lacks_parameter("pp_rank")) for target, range_ in _LACKING.items()),
     ],
-    covers=[f"{target}(pp_rank)" for target in (*_LACKING_OR_DROPPING, *_LACKING)],
+    covers=[
+        *(f"{target}(pp_rank)" for target in (*_LACKING_OR_DROPPING, *_LACKING)),
+        *(by_position(target, position + 1, "pp_rank") for target, position in targets.POSITION.items()),
+        *(by_position(target, 2, "pp_rank") for target in _LAYOUT_METHODS),
+    ],
 )

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Patch, lacks_parameter, wrap
+from mcompat.patches._declare import by_position
 
 _TARGET = "megatron.core.pipeline_parallel.schedules:get_forward_backward_func"
 
@@ -29,5 +30,9 @@ PATCH = Patch(
     symptom="TypeError: get_forward_backward_func() got an unexpected keyword argument 'pp_size'",
     when={"megatron-core": ">=0.11,<0.16"},
     actions=[wrap(_TARGET, accept_sizes, needed=lacks_parameter("pp_size"))],
-    covers=[f"{_TARGET}(pp_size)", f"{_TARGET}(vp_size)"],
+    covers=[
+        f"{_TARGET}(pp_size)",
+        f"{_TARGET}(vp_size)",
+        by_position(_TARGET, 0, "pp_size", "vp_size"),
+    ],
 )

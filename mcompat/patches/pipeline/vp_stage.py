@@ -19,7 +19,7 @@ from typing import Any
 
 from mcompat.engine import Function, Patch, lacks_parameter, mentions, not_, replace, wrap
 from mcompat.engine.overlay import Overlay, is_real_module
-from mcompat.patches._declare import on
+from mcompat.patches._declare import by_position, on
 from mcompat.patches.pipeline import _targets as targets
 from mcompat.patches.pipeline._global_rank import call, note_built, note_set, rank
 
@@ -181,5 +181,9 @@ PATCH = Patch(
         wrap(targets.INTERLEAVED, in_schedule, needed=mentions("set_virtual_pipeline_model_parallel_rank"), when=_OLD),
         wrap(targets.FORWARD_STEP, in_forward_step, needed=_LACKS, when=_OLD),
     ],
-    covers=[f"{target}(vp_stage)" for target in (*targets.PREDICATES, *_FUNCTIONS, *_CLASSES, targets.FORWARD_STEP)],
+    covers=[
+        *(f"{target}(vp_stage)" for target in (*targets.PREDICATES, *_FUNCTIONS, *_CLASSES, targets.FORWARD_STEP)),
+        *(by_position(target, 1, "vp_stage") for target in targets.PREDICATES),
+        *(by_position(target, targets.POSITION[target], "vp_stage") for target in _FUNCTIONS),
+    ],
 )

@@ -23,11 +23,13 @@ import functools
 from typing import Any
 
 from mcompat.engine import Function, Patch, lacks_parameter, mentions, signature_of, wrap
+from mcompat.patches._declare import by_position
 
 _PACKAGE = "megatron.core.models.common.embeddings"
 _PLAIN = f"{_PACKAGE}.rotary_pos_embedding:RotaryEmbedding.forward"
 _YARN = f"{_PACKAGE}.yarn_rotary_pos_embedding:YarnRotaryEmbedding.forward"
 _MULTIMODAL = f"{_PACKAGE}.rotary_pos_embedding:MultimodalRotaryEmbedding.forward"
+_FORMS = (("packed_seq", "cp_group"), ("packed_seq_params",), ("cp_group", "packed_seq"))
 _KEYWORDS = ("packed_seq", "cp_group", "packed_seq_params")
 
 
@@ -129,5 +131,8 @@ PATCH = Patch(
             _MULTIMODAL, translate_for_positions, needed=lacks_parameter(*_KEYWORDS), when={"megatron-core": ">=0.12"}
         ),
     ],
-    covers=[f"{target}({keyword})" for target in (_PLAIN, _YARN, _MULTIMODAL) for keyword in _KEYWORDS],
+    covers=[
+        *(f"{target}({keyword})" for target in (_PLAIN, _YARN, _MULTIMODAL) for keyword in _KEYWORDS),
+        *(by_position(target, 2, *form) for target in (_PLAIN, _YARN, _MULTIMODAL) for form in _FORMS),
+    ],
 )

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, wrap
+from mcompat.patches._declare import by_position
 
 TARGET = "megatron.core.tokenizers.utils.build_tokenizer:vocab_size_with_padding"
 
@@ -30,5 +31,8 @@ PATCH = Patch(
     symptom="TypeError: vocab_size_with_padding() missing 1 required positional argument: 'tensor_model_parallel_size'",
     when={"megatron-core": ">=0.21"},
     actions=[wrap(TARGET, accept_arguments, needed=has_parameter("tensor_model_parallel_size"))],
-    covers=[f"{TARGET}(args)"],
+    covers=[
+        f"{TARGET}(args)",
+        by_position(TARGET, 1, "args", "logging_enabled"),
+    ],
 )

@@ -13,7 +13,7 @@ It can go when frameworks agree on one form.
 from __future__ import annotations
 
 from mcompat.engine import Function, Patch, has_parameter, wrap
-from mcompat.patches._declare import on
+from mcompat.patches._declare import by_position, on
 
 _TARGET = "megatron.core.utils:get_batch_on_this_cp_rank"
 
@@ -29,7 +29,11 @@ PATCH = Patch(
     symptom="TypeError: get_batch_on_this_cp_rank() missing 1 required positional argument: 'is_hybrid_cp'",
     when=on(">=0.11"),
     actions=[wrap(_TARGET, accept_every_form, needed=has_parameter("batch"))],
-    covers=[f"{_TARGET}({name})" for name in ("cp_group", "hybrid_cp_group_func", "dynamic_cp_group_func")],
+    covers=[
+        *(f"{_TARGET}({name})" for name in ("cp_group", "hybrid_cp_group_func", "dynamic_cp_group_func")),
+        by_position(_TARGET, 1, "cp_group"),
+        by_position(_TARGET, 1, "is_hybrid_cp", "cp_group", "hybrid_cp_group_func", "use_per_sequence_balancing"),
+    ],
     refuses=[
         f"{_TARGET}({name})"
         for name in ("is_hybrid_cp", "dynamic_cp", "use_per_sequence_balancing", "use_contiguous_cp")

@@ -5,10 +5,12 @@ import dataclasses
 import inspect
 import io
 import sys
-import types
+import textwrap
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
+import torch
 
 from mcompat.engine.actions import load
 from mcompat.engine.selection import Selection
@@ -17,10 +19,11 @@ from mcompat.patches.manifest import PATCHES
 from mcompat.scan import api, coverage
 from mcompat.scan.findings import scan
 from mcompat.scan.sources import Sources
-from mcompat.scan.terms import Attr, Class, Function, term_at
-from mcompat.scan.values import Instance, Problem, in_core
+from mcompat.scan.terms import Attr, Class, term_at
+from mcompat.scan.values import in_core
 from mcompat.versions import installed
 from tests.support import models
+from tests.support.api_data import compare_with_imported_modules
 from tests.support.processes import patched, stock
 
 RELEASE, CORE_PATH = installed().version, installed().path
@@ -41,7 +44,50 @@ from megatron.core.optimizer import OptimizerConfig; OptimizerConfig(optimizer_c
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec as f; f(moe_use_legacy_grouped_gemm=False)
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout as L; L("Et|L", 2)
 from megatron.core.packed_seq_params import PackedSeqParams; PackedSeqParams(cp_partition_mode=None)
+from megatron.core import mpu; mpu.is_pipeline_last_stage(True, None)
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset as f; f(config(), None, 0)
+from megatron.core.transformer.transformer_block import get_num_layers_to_build as f; f(config(), None)
+from megatron.core.pipeline_parallel import get_forward_backward_func as f; f(1, None)
+from megatron.core.utils import scaled_init_method_normal as f; f(0.1, 2, 1.0)
+from megatron.core.models.common.embeddings import RotaryEmbedding as R; R(4, 1.0)(8, 0, False, None)
+from megatron.core.transformer import TransformerLayer as L; L(config(), layer())(hidden_states=x, attention_mask=None)
 """
+# Each is put into a GPT in the place of Megatron's own class, and fits some releases only.
+SUBCLASSES = {
+    "constructor": """
+        from megatron.core.transformer import TransformerLayer
+        class Own(TransformerLayer):
+            def __init__(self, config, submodules, layer_number=1):
+                super().__init__(config, submodules, layer_number)
+    """,
+    "forward": """
+        from megatron.core.transformer.attention import SelfAttention
+        class Own(SelfAttention):
+            def forward(self, x, attention_mask, inference_context=None, rotary_pos_emb=None, rotary_pos_cos=None,
+                        rotary_pos_sin=None, attention_bias=None, packed_seq_params=None, sequence_len_offset=None):
+                return x, None
+    """,
+    "method": """
+        from megatron.core.transformer.attention import SelfAttention
+        class Own(SelfAttention):
+            def get_query_key_value_tensors(self, hidden_states, key_value_states=None):
+                return super().get_query_key_value_tensors(hidden_states, key_value_states)
+    """,
+    "hook": """
+        from megatron.core.transformer import TransformerLayer
+        class Own(TransformerLayer):
+            calls = []
+            def _forward_mlp(self, hidden_states, *args, **kwargs):
+                self.calls.append(1)
+                return hidden_states
+    """,
+}
+
+
+def local_spec():
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+
+    return get_gpt_layer_local_spec()
 
 
 def failing_lines():
@@ -49,7 +95,7 @@ def failing_lines():
     failing = set()
     for number, line in enumerate(PROGRAM.splitlines(), 1):
         try:
-            exec(line, {})
+            exec(line, {"config": models.config, "layer": lambda: local_spec().submodules, "x": torch.ones(8, 2, 16)})
         except (ImportError, AttributeError, TypeError, UnsupportedError):
             failing.add(number)
     return failing
@@ -62,37 +108,32 @@ def test_the_findings_are_the_lines_that_really_fail(tmp_path):
     assert {finding.line for finding in findings if finding.status == "uncovered"} == patched(failing_lines)
 
 
-def named_parameters(function):
-    """In the data's notation, where "=" marks a default."""
-    parameters = inspect.signature(function).parameters.values() if isinstance(function, types.FunctionType) else ()
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name != "self"]
-    return {p.name + ("" if p.default is p.empty else "=") for p in named}
+def failing_subclasses():
+    models.initialize()
+    failing = set()
+    for name, source in SUBCLASSES.items():
+        exec(textwrap.dedent(source), names := {})
+        spec, own = local_spec(), names["Own"]
+        (spec.submodules.self_attention if "SelfAttention" in names else spec).module = own
+        try:
+            models.gpt(spec=spec)(**models.batch())
+            assert getattr(own, "calls", True)
+        except (TypeError, AssertionError):
+            failing.add(name)
+    return failing
 
 
-def compare_with_imported_modules():
-    world, wrong, compared = api.load().world(RELEASE), [], 0
-    for name, module in list(sys.modules.items()):
-        for key, real in list(vars(module).items()) if in_core(name) and module.__name__ == name else ():
-            value = world.value(term_at(f"{name}:{key}"))
-            if key.startswith("__") or getattr(real, "__module__", None) is None:
-                continue
-            if isinstance(value, Problem):
-                wrong.append(f"{name}:{key} is not in the data")
-            elif isinstance(value, (Class, Function)) and value.location == f"{name}:{key}" and real.__module__ == name:
-                members = [m for m in vars(real) if not m.startswith("_")] if isinstance(real, type) else []
-                wrong += [f"{key}.{m}" for m in members if isinstance(world.attribute(Instance(value), m), Problem)]
-                function = real.__init__ if isinstance(real, type) else real
-                callee = world.callee(value)
-                if callee and "**kwargs" not in callee.parameters and (found := named_parameters(function)):
-                    expected = {p for p in callee.parameters if p.rstrip("=").isidentifier()}
-                    compared += 1
-                    if difference := (expected ^ found) - {"self"}:
-                        wrong.append(f"{name}:{key} differs in {sorted(difference)}")
-    return wrong, compared
+def test_the_overrides_found_are_those_that_really_fail(tmp_path):
+    for name, source in SUBCLASSES.items():
+        (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
+    findings = scan(Sources([str(tmp_path)]), [RELEASE], PATCHES, DEFAULTS).findings
+    assert {Path(finding.path).stem for finding in findings} == stock(failing_subclasses)
+    uncovered = {Path(finding.path).stem for finding in findings if finding.status == "uncovered"}
+    assert uncovered == patched(failing_subclasses)
 
 
 def test_the_data_has_the_names_and_parameters_of_the_imported_modules():
-    wrong, compared = stock(compare_with_imported_modules)
+    wrong, compared = stock(compare_with_imported_modules, "megatron.core")
     assert not wrong, "\n".join(wrong)
     assert compared > 300
 
@@ -144,6 +185,8 @@ def what_the_release_lacks():
     for entry in filter(in_core, covers):
         location, _, keyword = entry.rstrip(")").partition("(")
         term = term_at(location)
+        if ":" in keyword:  # a form of call by position, for which PROGRAM has real calls
+            continue
         if keyword:
             callee = published.callee(published.likely(term))
             if callee and not {keyword, f"{keyword}=", "**kwargs"} & set(callee.parameters):

@@ -15,7 +15,7 @@ def findings(tmp_path):
     def run(source, series="", patches=(), **files):
         for name, text in {"program": source, **files}.items():
             path = tmp_path.joinpath(*name.split("__")).with_suffix(".py")
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(textwrap.dedent(text).lstrip("\n"))
         releases = [release for release in CORE_RELEASES if release.startswith(series)]
         report = scan(Sources([str(tmp_path)]), releases, patches, Selection(defaults=True))

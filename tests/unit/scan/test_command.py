@@ -54,6 +54,14 @@ def test_all_prints_a_table_and_each_uncovered_use_once(scan):
     assert rows == [[release, "1", "0", str(int(release < "0.14")), "0"] for release in CORE_RELEASES]
 
 
+def test_the_summary_says_which_bridge_was_assumed(scan):
+    assert scan({"a.py": "import megatron.bridge.models"}, ".", "--to", "all")[1].splitlines()[-8::3] == [
+        "On 0.11-0.14, megatron-bridge has no release, and was not checked.",
+        "On 0.17, megatron-bridge is taken to be 0.4.2.",
+        "On 0.21, megatron-bridge is taken to be 0.8.0.",
+    ]
+
+
 def test_json(scan):
     code, text = scan({"a.py": COVERED, "b.py": "print 1"}, ".", "--to", "0.12.3", "--json")
     report = json.loads(text)
@@ -71,6 +79,7 @@ def test_json(scan):
             "message": "cannot import unwrap_model from megatron.core.utils",
             "works_on": list(CORE_RELEASES[3:]),
             "patches": ["unwrap-model"],
+            "cell": None,
         }
     ]
 

@@ -93,3 +93,25 @@ def test_a_target_that_a_release_lacks_is_named():
         f"made-up: 0.13.1 has no {UTILS}:unwrap_model",
         "made-up: 0.13.1 has no megatron.core.gone:x",
     ]
+
+
+@pytest.mark.parametrize(
+    ("call", "series", "status"),
+    [
+        ("transformer.transformer_layer.get_transformer_layer_offset(config, None, 1)", "0.11", "covered"),
+        ("transformer.transformer_layer.get_transformer_layer_offset(config, None, pp_rank=1)", "0.12", "covered"),
+        ("tokenizers.utils.build_tokenizer.vocab_size_with_padding(size, args)", "0.21", "covered"),
+        ("utils.get_batch_on_this_cp_rank(batch, False, group)", "0.16", "limited"),
+        ("models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec(config, True, None, False, 0)", "0.11", "uncovered"),
+    ],
+)
+def test_a_call_by_position_is_covered_where_a_patch_takes_that_form(verdicts, call, series, status):
+    assert {found for _, found in verdicts(f"from megatron import core\ncore.{call}", series, PATCHES)} == {status}
+
+
+def test_a_patch_for_the_bridge_covers_its_names_on_its_releases(findings):
+    actions = [add("megatron.bridge.peft.utils:create_peft", print)]
+    found = findings(
+        "from megatron.bridge.peft.utils import create_peft", patches=patch(*actions, when={"megatron-bridge": ">=0.3"})
+    )
+    assert [finding.status for finding in found] == ["uncovered", "covered", "covered"]

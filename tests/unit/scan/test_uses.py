@@ -8,6 +8,7 @@ CONFIG = "from megatron.core.transformer import TransformerConfig\n"
 GPT = "from megatron.core.models.gpt import GPTModel\n"
 OPTIMIZER = "from megatron.core.optimizer import get_megatron_optimizer as get\n"
 SPECS = "from megatron.core.models.gpt import gpt_layer_specs as specs\n"
+LAYER = "from megatron.core.transformer import TransformerLayer as L\n"
 SIZES = "num_layers=1, hidden_size=1, num_attention_heads=1"
 UNWRAP, VP_STAGE, SOFTMAX = "megatron.core.utils.unwrap_model", "GPTModel(vp_stage)", "TransformerConfig.softmax_type"
 
@@ -50,7 +51,15 @@ BREAKS = [
     ),
     ("from megatron.core import utils\nutils.get_batch_on_this_cp_rank(1)", "arguments", None, "0.11-0.17"),
     ("from megatron.core import mpu\nmpu.is_pipeline_first_stage(False, 0)", "arguments", None, "0.13-0.21"),
-    ("import megatron.core as m\nassert m.__version__ >= '0.13'", "check", None, "0.13-0.21"),
+    ("import megatron.core as m\nassert m.__version__ >= '0.13'", "check", "m.__version__ >= '0.13'", "0.13-0.21"),
+    (
+        "import megatron.core as m\nif m.__version__ < '0.13':\n raise SystemExit",
+        *("check", "not (m.__version__ < '0.13')", "0.13-0.21"),
+    ),
+    (LAYER + "def f(layer: L):\n layer(hidden_states=1)", "keyword", None, "0.11-0.20"),
+    (LAYER + "class M(L):\n def f(self):\n  super().forward(hidden_states=1)", "keyword", None, "0.11-0.20"),
+    ("from megatron.training.training import should_disable_forward_pre_hook", "import", None, "0.12-0.21"),
+    ("from megatron.training.tokenizer import build_tokenizer", "import", None, "0.11-0.16"),
 ]
 HARMLESS = [
     "from megatron.core.transformer.torch_norm import WrappedTorchNorm",  # only a forwarder in 0.21
@@ -132,3 +141,22 @@ def test_names_classes_and_flags_are_followed_across_files(findings):
     """
     found = findings(source, "0.12", package__compat=compat, package__use=use)
     assert [(f.path.rpartition("/")[2], f.line) for f in found] == [("use.py", 2), ("use.py", 3)]
+
+
+def test_the_bridge_is_the_one_that_goes_with_the_release(findings):
+    found = findings("from megatron.bridge.peft.utils import create_peft")
+    assert (spans({f.release for f in found}), spans(found[0].works_on)) == ("0.15-0.17", "0.18-0.21")
+
+
+def test_a_provider_has_the_fields_of_the_bridge_and_of_the_core(findings):
+    source = (
+        f"from megatron.bridge.models import GPTModelProvider as P\nP({SIZES}, seq_length=1, moe_extended_tp=False)"
+    )
+    found = findings(source)
+    assert {(f.name, spans(f.works_on)) for f in found} == {("GPTModelProvider.moe_extended_tp", "0.15-0.16")}
+
+
+def test_a_copy_of_megatron_training_that_is_scanned_stands_for_itself(findings):
+    files = {"megatron__training__own": "from megatron.core.utils import never_there\nvalue = 1"}
+    found = findings("from megatron.training.own import value", "0.21", **files)
+    assert [finding.name for finding in found] == ["megatron.core.utils.never_there"]
