@@ -34,6 +34,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.slow)
 
 
+@pytest.fixture(params=["local", pytest.param("te", marks=pytest.mark.ci("0.11", "0.16", "0.21"))])
+def each_spec(request, monkeypatch):
+    """Run a test on Megatron's local layers, and again on TransformerEngine's spec from the torch backend."""
+    monkeypatch.setenv("MCOMPAT_TEST_LAYERS", request.param)
+
+
 def pytest_sessionfinish(session):
     gc.freeze()  # pytest and Python each collect several times on the way out
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mcompat import _settings
 from mcompat.versions import installed
 
 TE = "transformer-engine"
@@ -15,7 +16,7 @@ _chosen = ["local"]
 
 def choose(asked: str) -> str:
     """Call it with the patches on: the CPU device hides TransformerEngine."""
-    _chosen[0] = asked if asked != "auto" else "te" if installed(TE) else "local"
+    _chosen[0] = asked if asked != "auto" else "te" if installed(TE) or _settings.read("MCOMPAT_BACKEND") else "local"
     return _chosen[0]
 
 

@@ -122,6 +122,16 @@ def test_a_transformer_engine_that_does_not_fit(healthy, version, library, cubla
     assert f"transformer-engine[pytorch,core_cu13]=={remedy}" in finding["command"]
 
 
+def test_the_backend_in_use_is_named(healthy):
+    def summary(**settings):
+        return healthy.doctor(**settings).finding("layer-backend")["summary"]
+
+    assert "or set MCOMPAT_BACKEND=torch" in summary()
+    assert summary(MCOMPAT_BACKEND="torch").endswith("runs on mcompat's torch backend.")
+    healthy.install("transformer-engine==2.10.0")
+    assert summary().endswith("runs on transformer-engine 2.10.0.")
+
+
 def test_backends_built_without_their_extensions(healthy):
     for file in ("apex/__init__.py", "flash_attn/__init__.py", "flash_attn/flash_attn_interface.py", "amp_C.so"):
         write(healthy.packages / file, "\n")

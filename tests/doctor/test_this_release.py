@@ -82,7 +82,8 @@ def works(run, option):
 
 
 @pytest.mark.parametrize("option", dict.fromkeys(ABSENT))
-def test_what_fails_without_a_backend(option):
+def test_what_fails_without_a_backend(option, monkeypatch):
+    monkeypatch.setenv("MCOMPAT_DEVICE", "cpu")  # as in the processes below
     environment = Environment()
     needs = [need for need in unmet_needs(environment) if need.option == option]
     assert works(stock, option) == all(need.refused_by for need in needs)

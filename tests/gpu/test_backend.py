@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tests.core.attention import batches
-from tests.core.backend import scenarios
+from tests.core.backend import kernels, scenarios
 from tests.gpu import layers
+from tests.support import models, training
 from tests.support.gpu import on_gpu, torch_on_gpu
 
 CASES = [(name, "one") for name in scenarios.MODELS]
@@ -60,3 +61,50 @@ def test_the_bf16_kernels_are_as_exact_as_tes(name):
     ours = torch_on_gpu(passes, batches.packed, name, "one", (lengths,), **wide, **layers.BF16)
     allowed = layers.errors([(*theirs, ours[2])], exact)
     assert all(mine < 1.5 * limit for mine, limit in zip(layers.errors([ours], exact), allowed, strict=True))
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(128, torch.bfloat16), (64, torch.float16)], ids=["128-bf16", "64-fp16"])
+@pytest.mark.parametrize("rule", kernels.RULES)
+def test_the_triton_attention_follows_each_rule(rule, width, dtype):
+    lengths = (1, 700, 0, 128, 127, 129, 2, 1025)
+    assert max(torch_on_gpu(kernels.errors, rule, lengths, width, dtype, "cuda")) < torch.finfo(dtype).eps
+
+
+def train(name, layout, distributed, save=None, load=None):
+    """The losses of steps 3 to 5 of a run that either takes the first two and saves, or loads them."""
+    from megatron.core import dist_checkpointing
+    from megatron.core.distributed import finalize_model_grads
+
+    model = scenarios.build(name, layout, gradient_accumulation_fusion=True)
+    (ddp, optimizer), losses = training.wrap(model, distributed), []
+
+    def request(**options):
+        weights = model.sharded_state_dict()
+        return {"model": weights, "optimizer": optimizer.sharded_state_dict(weights, **options)}
+
+    if load:
+        state = dist_checkpointing.load(request(is_loading=True), load, strict="raise_all")
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+    for step in range(2 if load else 0, 5):
+        if step == 2 and save:
+            dist_checkpointing.save(request(), save)
+        batch = {key: value.cuda() for key, value in models.batch(2, 16, step).items()}
+        ddp.zero_grad_buffer()
+        optimizer.zero_grad()
+        losses.append(training.next_token_losses(ddp, batch).mean())
+        losses[-1].backward()
+        finalize_model_grads([ddp])
+        optimizer.step()
+    return [loss.item() for loss in losses[-3:]]
+
+
+@pytest.mark.parametrize("saver", ["te", "torch"])
+@pytest.mark.parametrize(
+    ("name", "layout", "distributed"), [("gpt", "one", False), ("latent", "one", True), ("grouped", "ep", True)]
+)
+def test_a_checkpoint_with_its_optimizer_goes_to_the_other(name, layout, distributed, saver, tmp_path):
+    first, second = (on_gpu, torch_on_gpu) if saver == "te" else (torch_on_gpu, on_gpu)
+    job, ranks = (train, name, layout, distributed), 1 if layout == "one" else 2
+    expected = first(*job, save=str(tmp_path), ranks=ranks)[0]
+    assert second(*job, load=str(tmp_path), ranks=ranks)[0] == pytest.approx(expected, abs=1e-4)

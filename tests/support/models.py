@@ -1,8 +1,11 @@
 """A tiny GPT whose weights depend on their names alone, so every release and parallel layout gets the same model."""
 
+import os
+
 import torch
 
 from mcompat.selftest.weights import seed_weights
+from tests.support.processes import LAYERS
 
 VOCABULARY, LENGTH = 32, 8
 
@@ -34,10 +37,21 @@ def config(cls=None, **fields):
     return (cls or TransformerConfig)(**{**defaults, **fields})
 
 
+def uses_te_spec():
+    return os.environ.get(LAYERS) == "te"
+
+
+def layer_spec(**options):
+    """The local spec or, in a test that takes `each_spec`, TransformerEngine's in its turn."""
+    from megatron.core.models.gpt import gpt_layer_specs as specs
+
+    make = specs.get_gpt_layer_with_transformer_engine_spec if uses_te_spec() else specs.get_gpt_layer_local_spec
+    return make(**options)
+
+
 def gpt(model_config=None, spec=None, **arguments):
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
     model_config = model_config or config()
     defaults = {
@@ -47,7 +61,7 @@ def gpt(model_config=None, spec=None, **arguments):
         "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=True),
         "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=True),
     }
-    spec = spec or get_gpt_layer_local_spec(num_experts=model_config.num_moe_experts)
+    spec = spec or layer_spec(num_experts=model_config.num_moe_experts)
     return seed_weights(GPTModel(model_config, spec, **{**defaults, **arguments}))
 
 

@@ -30,6 +30,7 @@ from torch.storage import _load_from_bytes
 
 TIMEOUT = 600
 _PR_SET_PDEATHSIG = 1
+LAYERS = "MCOMPAT_TEST_LAYERS"  # see the fixture `each_spec`
 
 _TORCH = ("torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.checkpoint", "torch.distributed.fsdp")
 _MEGATRON = (
@@ -168,7 +169,7 @@ def _run(mode, function, *args, ranks=None, env=None, distributed=None, preload=
     """`env` is set after the imports. `preload` names more modules to import once, such as a bridge."""
     count = ranks or 1
     distributed = (mode != "fresh" or count > 1) if distributed is None else distributed
-    job = pickle.dumps((function, args, kwargs, count, env or {}, sys.path))
+    job = pickle.dumps((function, args, kwargs, count, {LAYERS: os.environ.get(LAYERS, ""), **(env or {})}, sys.path))
     server = _server(mode, tuple(preload))
     with tempfile.TemporaryDirectory() as folder:
         server.send((job, count, folder, distributed))

@@ -41,6 +41,7 @@ CHECKS: tuple[Callable[[Environment], Iterable[Finding]], ...] = (
     frameworks.ms_swift,
     frameworks.mcore_adapter,
     entry_points.entry_points,
+    backends.layer_backend,
     backends.absent_backends,
     transformer_engine.parts,
     transformer_engine.version,

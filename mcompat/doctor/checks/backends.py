@@ -10,6 +10,7 @@ from mcompat.doctor.checks import transformer_engine
 from mcompat.doctor.checks.ascend import uses_mindspeed
 from mcompat.doctor.environment import BACKENDS, MCORE_BRIDGE, TRANSFORMER_ENGINE, Environment
 from mcompat.doctor.records import Finding
+from mcompat.engine.selection import TORCH_BACKEND
 from mcompat.patches.manifest import PATCHES
 from mcompat.versions.locate import find_spec
 from mcompat.versions.table import CORE
@@ -33,12 +34,12 @@ def _rescued(option: str, backends: tuple[str, ...], patch_id: str) -> Need:
 _TE, _APEX, _FLASH, _TRITON = ((name,) for name in BACKENDS)
 
 NEEDS = (
-    Need("the TransformerEngine layer spec", _TE),
+    Need("the TransformerEngine layer spec", _TE, patch=TORCH_BACKEND),
     Need("fp8", _TE, "<0.12"),
     Need("fp8", _TE, ">=0.12", refused_by="low-precision-needs-te"),
-    Need("apply_rope_fusion", _TE + _APEX, "<0.14"),
-    Need("apply_rope_fusion", _TE, ">=0.14"),
-    Need("moe_permute_fusion", _TE),
+    Need("apply_rope_fusion", _TE + _APEX, "<0.14", TORCH_BACKEND),
+    Need("apply_rope_fusion", _TE, ">=0.14", TORCH_BACKEND),
+    Need("moe_permute_fusion", _TE, patch=TORCH_BACKEND),
     _rescued("context_parallel_size > 1", _TE, "context-parallel-attention"),
     _rescued("packed_seq_params", _TE, "packed-attention"),
     _rescued("sequence_parallel", _TE + _APEX, "torch-norm-sequence-parallel"),
@@ -74,6 +75,19 @@ def unmet_needs(environment: Environment) -> list[Need]:
 def _imports_te(environment: Environment) -> bool:
     imports = "import transformer_engine" in environment.source(MCORE_BRIDGE, "patcher.py")
     return imports and not environment.active(["torch-backend"])
+
+
+def layer_backend(environment: Environment) -> Iterator[Finding]:
+    if not environment.has(CORE) or uses_mindspeed(environment):
+        return
+    has_te = environment.has(TRANSFORMER_ENGINE)
+    if environment.active([TORCH_BACKEND]):
+        summary = "runs on mcompat's torch backend" + (", which hides the installed one." if has_te else ".")
+    elif has_te:
+        summary = f"runs on {environment.label(TRANSFORMER_ENGINE)}."
+    else:
+        summary = "has no backend: install it, or set MCOMPAT_BACKEND=torch."
+    yield Finding("layer-backend", "note", CORE, f"TransformerEngine's layer spec {summary}")
 
 
 def absent_backends(environment: Environment) -> Iterator[Finding]:

@@ -20,11 +20,12 @@ from mcompat.patches._declare import on
 from mcompat.patches.attention._shared import Argument
 from mcompat.patches.backend._targets import EXTENSION, SPECS, is_served
 from mcompat.patches.backend.imports import serve_imports
-from mcompat.versions import installed
+from mcompat.versions import installed, matches
 
 _MOE = "megatron.core.transformer.moe"
 _USES_WRAPPERS = imports("megatron.core.extensions")
 _TAKES_STATES = has_parameter("hidden_states")
+_LATENT = "megatron.core.transformer.multi_latent_attention"
 _BLOCK = "megatron.core.transformer.transformer_block"
 # Modules that import the wrappers only if TransformerEngine imports. In these the names matter to its spec alone.
 _USERS = {
@@ -37,7 +38,7 @@ _USERS = {
     "megatron.core.models.T5.t5_spec": "",
     "megatron.core.models.common.embeddings.rope_utils": "",
     "megatron.core.models.common.language_module.language_module": ">=0.12",
-    "megatron.core.transformer.multi_latent_attention": "",
+    _LATENT: "",
     "megatron.core.transformer.multi_token_prediction": ">=0.12",
     f"{_MOE}.moe_layer": "",
     f"{_MOE}.moe_utils": "",
@@ -123,6 +124,21 @@ def return_residual(original: Function) -> Function:
     return forward
 
 
+def rotate_latents_unfused(original: Function) -> Function:
+    """Megatron's fused kernel for this needs Triton, and before 0.14 misplaces padded sequences."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.config.apply_rope_fusion:
+            import torch
+
+            from mcompat.patches.attention.impl.triton_support import has_triton
+
+            self.config.apply_rope_fusion = matches(">=0.14") and has_triton(torch.empty(0, device="cuda").device)
+
+    return __init__
+
+
 def _router(function: str) -> Action:
     return wrap(f"{_MOE}.moe_utils:{function}", route_unfused, needed=has_parameter("fused"), when=on(">=0.14"))
 
@@ -145,6 +161,7 @@ PATCH = Patch(
         ),
         wrap(f"{EXTENSION}:TEFusedMLP.forward", run_as_mlp, needed=_TAKES_STATES, when=on(">=0.13")),
         wrap(f"{EXTENSION}:TEFusedResidualRMSNorm.forward", return_residual, needed=_TAKES_STATES, when=on(">=0.17")),
+        wrap(f"{_LATENT}:MultiLatentAttention.__init__", rotate_latents_unfused, needed=has_parameter("config")),
         _router("topk_routing_with_score_function"),
         _router("compute_routing_scores_for_aux_loss"),
         _router("switch_load_balancing_loss_func"),

@@ -28,7 +28,7 @@ def te_spec(**options):
     return get_gpt_layer_with_transformer_engine_spec(**options)
 
 
-def build(kind="rope", layers=local_spec, **fields):
+def build(kind="rope", layers=models.layer_spec, **fields):
     from megatron.core.transformer.transformer_config import MLATransformerConfig
 
     arguments = {}

@@ -20,7 +20,13 @@ def interpret_kernels():
     os.environ["TRITON_INTERPRET"] = "1"
     import triton
 
-    for name in ("sum", "zeros", "zeros_like"):  # compiled functions of Triton's own, imported before the switch
+    for name in (
+        "sum",
+        "max",
+        "cumsum",
+        "zeros",
+        "zeros_like",
+    ):  # compiled functions of Triton's own, imported before the switch
         setattr(triton.language, name, triton.jit(getattr(triton.language, name).fn))
         setattr(triton.language.standard, name, getattr(triton.language, name))
     triton.language.standard._pick_sum_dtype = triton.language.standard._pick_sum_dtype.fn
@@ -41,7 +47,7 @@ def fused_layers():
         assert len(calls) == count
 
 
-def test_fused_layers_equal_megatrons_steps():
+def test_fused_layers_equal_megatrons_steps(each_spec):
     patched(fused_layers)
 
 
@@ -72,5 +78,5 @@ def other_layers():
         assert not calls
 
 
-def test_layers_with_other_steps_keep_them():
+def test_layers_with_other_steps_keep_them(each_spec):
     patched(other_layers)

@@ -1,5 +1,7 @@
 """Models from TransformerEngine's spec, whoever serves it, and all that can be seen of one pass through them."""
 
+import functools
+
 import torch
 from torch.nn.functional import silu
 
@@ -32,6 +34,8 @@ _MODELS = {
     "fused-router": (">=0.14", {**GROUPED, "moe_router_fusion": True, "moe_aux_loss_coeff": 0.1}),
     "te-activation": (">=0.15", {**QWEN, "use_te_activation_func": True}),
     "latent": ("", LATENT),
+    "fused-latent": (">=0.13", {**LATENT, "apply_rope_fusion": True}),
+    "op-fuser": (">=0.20", {**QWEN, "use_transformer_engine_op_fuser": True, "fused_residual_rmsnorm": True}),
     "recomputed": ("", {**GROUPED, **batches.RECOMPUTE}),
     "mtp": (">=0.13", {**QWEN, "mtp_num_layers": 1}),
 }
@@ -44,6 +48,10 @@ LAYOUTS = {
     "cp": {"context_parallel_size": 2},
 }
 _MARKS = {"tensor_model_parallel": False, "partition_dim": -1, "sequence_parallel": False, "allreduce": True}
+
+
+def renamed(name, changes):
+    return functools.reduce(lambda text, pair: text.replace(*pair), changes.items(), name)
 
 
 def build(name, layout="one", use_te=True, **fields):

@@ -5,7 +5,9 @@ import torch
 
 import mcompat
 from tests.support import models, training
-from tests.support.processes import patched, stock
+from tests.support.processes import LAYERS, patched, stock
+
+pytestmark = pytest.mark.usefixtures("each_spec")
 
 
 def critic(tied=False, **fields):
@@ -170,7 +172,7 @@ def policy_into_critic(folder):
 @pytest.mark.core(">=0.16,<0.17")
 def test_without_the_patch_a_policy_checkpoint_does_not_load(tmp_path):
     with pytest.raises(BaseException, match="value_weight"):
-        stock(policy_into_critic, tmp_path)
+        stock(policy_into_critic, tmp_path, env={LAYERS: "local"})
 
 
 def check_head_file(path):

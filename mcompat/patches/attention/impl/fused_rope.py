@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
-import os
 from typing import Any
 
 import torch
@@ -12,6 +9,7 @@ import torch
 from mcompat.patches.attention.impl import boundaries, rope
 from mcompat.patches.attention.impl.layout import Layout
 from mcompat.patches.attention.impl.memo import Memo
+from mcompat.patches.attention.impl.triton_support import DTYPES, has_triton
 from mcompat.patches.backend.impl.norms import RMSNorm
 
 # Each of these adds a step between the projection and the core attention, or changes the rope.
@@ -25,17 +23,7 @@ _OTHER_STEPS = (
     "yarn_rotary_scaling_factor",
     "fine_grained_activation_offloading",
 )
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _tables: Memo[tuple[Any, Any, Any]] = Memo()
-
-
-@functools.cache
-def has_triton(device: Any) -> bool:
-    if importlib.util.find_spec("triton") is None:
-        return False
-    if os.environ.get("TRITON_INTERPRET") == "1":  # Triton's own switch for running kernels on CPU
-        return True
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def _norm_kind(norm: Any, channels: int) -> str | None:
@@ -57,7 +45,7 @@ def fits(layer: Any, hidden_states: Any, table: Any) -> bool:
     heads = config.num_attention_heads + 2 * config.num_query_groups
     return (
         table.shape[1:] == (1, 1, channels)
-        and hidden_states.dtype in _DTYPES
+        and hidden_states.dtype in DTYPES
         and not torch.is_autocast_enabled()
         and not any(getattr(config, name, None) for name in _OTHER_STEPS)
         and not (skips_rope and skips_rope[layer.layer_number - 1])

@@ -12,6 +12,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from mcompat.patches.attention.impl import scores
 from mcompat.patches.attention.impl.layout import Segments
 from mcompat.patches.attention.impl.scores import Rule, repeat_heads
+from mcompat.patches.attention.impl.triton_support import has_triton
 
 _GRID_LIMIT = 65535  # the fused kernel puts segments and heads on axes of its CUDA grid
 
@@ -27,6 +28,11 @@ def _widest_fused_head(device: Any) -> int:
     return 0 if major < 8 else 256 if major in (9, 10) else 192
 
 
+@functools.cache
+def _is_hopper(device: Any) -> bool:
+    return has_triton(device) and torch.cuda.get_device_capability(device)[0] == 9
+
+
 def attend(query: Any, key: Any, value: Any, segments: Segments, rule: Rule) -> Any:
     channels = value.shape[-1]
     width = max(query.shape[-1], channels)
@@ -35,14 +41,17 @@ def attend(query: Any, key: Any, value: Any, segments: Segments, rule: Rule) -> 
         # Kernels of linear memory want one width. Zero channels change no score and give zero outputs.
         padded = [pad(tensor, (0, width - tensor.shape[-1])) for tensor in (query, key, value)]
         return attend(padded[0], padded[1], padded[2], segments, rule)[..., :channels]
-    if (
+    fits = (
         width <= _widest_fused_head(query.device)
-        and rule.sinks is None
-        and rule.softcap is None
         and query.dtype in (torch.bfloat16, torch.float16)
         and query.dtype == key.dtype == value.dtype
         and max(len(segments.query_lengths), query.shape[1]) <= _GRID_LIMIT
-    ):
+    )
+    if fits and rule.any_kernel and not rule.dropout and width in (64, 128) and _is_hopper(query.device):
+        from mcompat.patches.attention.impl import segment_kernels
+
+        return segment_kernels.attend(query, key, value, segments, rule)
+    if fits and rule.sinks is None and rule.softcap is None:
         # The operator beneath `torch.nn.attention.varlen`, whose Python layer has no dropout and changes its
         # arguments with each torch release. A longest query of 1 would select a kernel meant for decoding.
         longest = max(segments.longest_query, 2), max(segments.longest_key, 2)

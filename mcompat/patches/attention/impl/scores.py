@@ -17,6 +17,7 @@ class Rule(NamedTuple):
     window: tuple[int, int] | None = None  # keys seen before and after a query's own; -1 is no limit
     sinks: Any = None  # for each head, the logit of a key that has no value
     softcap: float | None = None
+    any_kernel: bool = False  # the local attention keeps to torch's, so that its results keep their last digits
 
 
 def repeat_heads(tensor: Any, heads: int) -> Any:

@@ -112,7 +112,7 @@ class DotProductAttention(base.TransformerEngineModule):
         window = None if left < 0 and (causal or right <= 0) else (left, 0 if causal else right)
         sinks = query.new_zeros(query.shape[-2]) if self.softmax_type == "off-by-one" else self.softmax_offset
         dropout = self.attention_dropout if self.training else 0.0
-        return scores.Rule(causal, self.softmax_scale, dropout, window, sinks, self.softcap or None)
+        return scores.Rule(causal, self.softmax_scale, dropout, window, sinks, self.softcap or None, any_kernel=True)
 
     def _packed(self, query: Any, key: Any, value: Any, rule: scores.Rule, packing: dict[str, Any]) -> Any:
         from megatron.core.packed_seq_params import PackedSeqParams

@@ -7,11 +7,19 @@ from typing import Any
 import torch
 from torch.nn.functional import layer_norm, rms_norm
 
+from mcompat.patches.attention.impl.triton_support import DTYPES, has_triton
 from mcompat.patches.backend.impl.base import Stateless, materialize, parameter
+
+_WIDEST = 16384  # the kernel holds a row in registers
 
 
 def normalize(hidden: Any, weight: Any, bias: Any, eps: float, zero_centered: bool) -> Any:
     """An RMS norm if there is no bias."""
+    fits = hidden.shape[-1:] == weight.shape and len(weight) <= _WIDEST and hidden.dtype in DTYPES and hidden.numel()
+    if bias is None and fits and weight.device == hidden.device and has_triton(hidden.device):
+        from mcompat.patches.backend.impl import norm_kernels
+
+        return norm_kernels.RMSNorm.apply(hidden.contiguous(), weight, eps, zero_centered)
     if zero_centered or hidden.dtype != weight.dtype:
         # In 16 bits, adding one would round most of gamma away.
         wide = torch.promote_types(hidden.dtype, torch.float32)

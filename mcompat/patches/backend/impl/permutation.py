@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mcompat.patches.attention.impl.fused_rope import has_triton
+from mcompat.patches.attention.impl.triton_support import has_triton
 
 
 def _spread(tokens: Any, places: Any, rows: int) -> Any:

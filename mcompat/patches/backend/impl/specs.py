@@ -15,12 +15,15 @@ _NOT_IMPLEMENTED = (
     *("tp_comm_overlap", "symmetric_ar_type", "delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad"),
     *("cpu_offloading", "fine_grained_activation_offloading", "moe_paged_stash", "batch_invariant_mode"),
     *("enable_cuda_graph", "external_cuda_graph", "cuda_graph_impl", "use_te_rng_tracker"),
-    *("moe_single_grouped_weight", "moe_single_grouped_bias", "moe_use_grouped_tensor"),
+)
+_NOT_FOR_EXPERTS = (
+    *("use_transformer_engine_op_fuser", "moe_use_grouped_tensor"),
+    *("moe_single_grouped_weight", "moe_single_grouped_bias"),
 )
 
 
 def refuse_options(config: Any) -> None:
-    for name in _NOT_IMPLEMENTED:
+    for name in (*_NOT_IMPLEMENTED, *(_NOT_FOR_EXPERTS if getattr(config, "moe_grouped_gemm", False) else ())):
         value = getattr(config, name, None)
         if value and value != "none":
             not_implemented(f"{name}={value!r}")
