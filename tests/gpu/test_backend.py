@@ -108,3 +108,22 @@ def test_a_checkpoint_with_its_optimizer_goes_to_the_other(name, layout, distrib
     job, ranks = (train, name, layout, distributed), 1 if layout == "one" else 2
     expected = first(*job, save=str(tmp_path), ranks=ranks)[0]
     assert second(*job, load=str(tmp_path), ranks=ranks)[0] == pytest.approx(expected, abs=1e-4)
+
+
+def main_grads():
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+
+    model = scenarios.build("gpt", gradient_accumulation_fusion=True, **layers.BF16)
+    ddp = DistributedDataParallel(model.config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), model)
+    for seed in range(3):
+        training.next_token_losses(
+            ddp, {key: value.cuda() for key, value in models.batch(2, 16, seed).items()}
+        ).sum().backward()
+    return {key: parameter.main_grad.cpu() for key, parameter in model.named_parameters()}
+
+
+def test_bf16_gradients_are_added_into_fp32_buffers():
+    ours, theirs = torch_on_gpu(main_grads), on_gpu(main_grads)
+    for name, expected in theirs.items():
+        assert ours[name].dtype == torch.float32
+        assert (ours[name] - expected).norm() < 0.03 * expected.norm(), name

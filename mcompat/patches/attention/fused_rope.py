@@ -6,7 +6,7 @@ host's launches set the time. The kernel computes in fp32 and rounds once.
 It runs on an NVIDIA GPU that has Triton, for Megatron's own `SelfAttention` with the local attention, torch's
 `RMSNorm` or no norm on queries and keys, and rope over whole heads. Every other layer takes Megatron's own steps:
 one with interleaved, partial or YaRN rope, an output gate, a subclass's own projection, or a hook on either norm.
-Unpacked batches are not touched.
+Unpacked batches take it only on the torch backend.
 
 The range is closed because the kernel stands for the rest of `get_query_key_value_tensors`, to which a new release
 may add a step.
@@ -38,18 +38,21 @@ def hand_over_table(original: Function) -> Function:
         Argument(original, name)
         for name in ("packed_seq_params", "hidden_states", "rotary_pos_emb", "key_value_states")
     )
+    caches = [Argument(original, name) for name in ("inference_context", "inference_params")]
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         params, layer = packing.get(args, kwargs), args[0]
-        if params is None or not packs_locally(layer) or not _projects_here(layer):
+        # The local attention's unpacked batches keep Megatron's rounding.
+        is_ours = packs_locally(layer) if params is not None else hasattr(layer.core_attention, "mcompat_packs")
+        if not is_ours or not _projects_here(layer) or any(cache.get(args, kwargs) is not None for cache in caches):
             return original(*args, **kwargs)
         from mcompat.patches.attention.impl import boundaries, fused_rope
 
         hidden_states = hidden.get(args, kwargs)
         if not fused_rope.fits(layer, hidden_states, table.get(args, kwargs)):
             return original(*args, **kwargs)
-        params = boundaries.checked(params, layer.core_attention, hidden_states.device)
-        rope = fused_rope.FusedRope(table.get(args, kwargs), params.cu_seqlens_q.mcompat_layout, layer)
+        params = params and boundaries.checked(params, layer.core_attention, hidden_states.device)
+        rope = fused_rope.FusedRope(table.get(args, kwargs), params and params.cu_seqlens_q.mcompat_layout, layer)
         # Self-attention passes `key_value_states` to its projection and has no other use for it.
         for argument, value in ((packing, params), (table, None), (memory, rope)):
             args = argument.set(args, kwargs, value)

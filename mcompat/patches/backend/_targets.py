@@ -4,6 +4,7 @@ import sys
 from types import ModuleType
 
 EXTENSION = "megatron.core.extensions.transformer_engine"
+REPLACEMENTS = "megatron.core.transformer.heterogeneous.linear_replacements"
 SPECS = "megatron.core.models.gpt.gpt_layer_specs"
 
 

@@ -17,8 +17,8 @@ from typing import Any
 from mcompat.engine import Action, Function, Journal, Patch, custom, has_parameter, imports, mentions, wrap
 from mcompat.engine.selection import TORCH_BACKEND
 from mcompat.patches._declare import on
-from mcompat.patches.attention._shared import Argument
-from mcompat.patches.backend._targets import EXTENSION, SPECS, is_served
+from mcompat.patches.attention._shared import ATTENTION_MODULE, Argument
+from mcompat.patches.backend._targets import EXTENSION, REPLACEMENTS, SPECS, is_served
 from mcompat.patches.backend.imports import serve_imports
 from mcompat.versions import installed, matches
 
@@ -38,6 +38,7 @@ _USERS = {
     "megatron.core.models.T5.t5_spec": "",
     "megatron.core.models.common.embeddings.rope_utils": "",
     "megatron.core.models.common.language_module.language_module": ">=0.12",
+    ATTENTION_MODULE: ">=0.17",
     _LATENT: "",
     "megatron.core.transformer.multi_token_prediction": ">=0.12",
     f"{_MOE}.moe_layer": "",
@@ -151,6 +152,7 @@ PATCH = Patch(
     actions=[
         custom("torch", hide_installed, needed=lambda _: installed("transformer-engine") is not None),
         serve_imports(EXTENSION),
+        serve_imports(REPLACEMENTS, when=on(">=0.13")),
         custom(EXTENSION, build_again, needed=lambda _: not is_served()),
         *(custom(module, hand_over_names, needed=_USES_WRAPPERS, when=on(range_)) for module, range_ in _USERS.items()),
         wrap(f"{EXTENSION}:_get_extra_te_kwargs", check_options, needed=has_parameter("config")),

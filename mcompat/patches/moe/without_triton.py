@@ -14,12 +14,11 @@ import builtins
 import functools
 import importlib.util
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from mcompat.engine import Action, Function, Patch, around_import, imports, refuse
+from mcompat.patches._imports import own_imports
 
 
 class Kernel:
@@ -42,18 +41,8 @@ _PLACEHOLDER = SimpleNamespace(
 )
 
 
-@contextmanager
-def placeholder_for(module: str) -> Iterator[None]:
-    def import_(name: str, *args: Any, **kwargs: Any) -> Any:
-        return _PLACEHOLDER if name.partition(".")[0] == "triton" else builtins.__import__(name, *args, **kwargs)
-
-    # Its own builtins, not sys.modules: the modules that it imports in turn must not see the placeholder.
-    namespace = vars(sys.modules[module])
-    namespace["__builtins__"] = {**vars(builtins), "__import__": import_}
-    try:
-        yield
-    finally:
-        namespace["__builtins__"] = vars(builtins)
+def _import(name: str, *args: Any, **kwargs: Any) -> Any:
+    return _PLACEHOLDER if name.partition(".")[0] == "triton" else builtins.__import__(name, *args, **kwargs)
 
 
 def triton_is_absent(_: object) -> bool:
@@ -61,7 +50,7 @@ def triton_is_absent(_: object) -> bool:
 
 
 def _action(module: str, range_: str) -> Action:
-    context = functools.partial(placeholder_for, module)
+    context = functools.partial(own_imports, module, _import, lasting=True)
     return around_import(
         module, context, needed=triton_is_absent, confirm=imports("triton"), when={"megatron-core": range_}
     )

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from unittest import mock
 
 import pytest
 
@@ -38,13 +39,21 @@ def interpret_kernels():
     return calls
 
 
+def unfused(run, model, *args):
+    with mock.patch("mcompat.patches.attention.impl.fused_rope.fits", return_value=False):
+        return run(model, *args)
+
+
 def fused_layers():
     calls = interpret_kernels()
     cases = [{**NORMED, "kv_channels": 12}, {**NORMED, "kind": "mrope"}, {"num_layers": 1, "num_query_groups": 1}]
     for count, fields in enumerate(cases, 1):
         result = batches.packed(batches.build(**fields), LENGTHS, multiple=2)
-        batches.assert_same([result], batches.one_by_one(batches.build(**fields), LENGTHS))
+        batches.assert_same([result], unfused(batches.one_by_one, batches.build(**fields), LENGTHS))
         assert len(calls) == count
+    result = batches.unpacked(batches.build(**NORMED))
+    batches.assert_same([result], unfused(batches.unpacked, batches.build(**NORMED)))
+    assert len(calls) == len(cases) + models.uses_te_spec()
 
 
 def test_fused_layers_equal_megatrons_steps(each_spec):

@@ -57,6 +57,7 @@ def step(name, layout="one", use_te=True):
 
     parallel_state.destroy_model_parallel()
     off = {key: False for key in _LOCAL_LACKS if key in scenarios.MODELS[name]}
+    off |= {"recompute_modules": ["core_attn"]} if name == "selective" else {}
     # The local experts cannot train with biases, so the grouped ones are compared with the backend's single ones.
     model = scenarios.build(name, layout, use_te or name == "expert-biases", **(_ACCUMULATED if use_te else off))
     for key, parameter in model.named_parameters():

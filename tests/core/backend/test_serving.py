@@ -1,6 +1,7 @@
 """When the backend is on, and what it leaves as it was."""
 
 import importlib.util
+import json
 import sys
 
 import pytest
@@ -124,3 +125,20 @@ def adapted():
 
 def test_the_classes_can_be_subclassed_and_adapted():
     patched(adapted)
+
+
+def heterogeneous():
+    from megatron.core.models.gpt.heterogeneous.heterogeneous_layer_specs import get_gpt_heterogeneous_layer_spec
+    from megatron.core.transformer.heterogeneous.heterogeneous_config import HeterogeneousTransformerConfig
+
+    models.initialize()
+    linear = {"no_op": False, "replace_with_linear": True}
+    block = {"attention": {**linear, "n_heads_in_group": None}, "ffn": {**linear, "ffn_mult": None}}
+    text = json.dumps({"block_configs": [block] * 2})
+    config = models.config(HeterogeneousTransformerConfig, heterogeneous_layers_config_encoded_json=text)
+    return list(models.gpt(config, get_gpt_heterogeneous_layer_spec(config, use_te=True)).state_dict())
+
+
+@pytest.mark.core(">=0.12")
+def test_the_heterogeneous_spec_has_its_fused_replacements():
+    assert "decoder.layers.0.self_attention.layer_norm_weight" in patched(heterogeneous)

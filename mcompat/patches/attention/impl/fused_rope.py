@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mcompat.errors import UsageError
 from mcompat.patches.attention.impl import boundaries, rope
 from mcompat.patches.attention.impl.layout import Layout
 from mcompat.patches.attention.impl.memo import Memo
@@ -58,20 +59,28 @@ def fits(layer: Any, hidden_states: Any, table: Any) -> bool:
 
 
 class FusedRope:
-    def __init__(self, table: Any, layout: Layout, layer: Any) -> None:
+    def __init__(self, table: Any, layout: Layout | None, layer: Any) -> None:
         self.table, self.layout, self.layer = table, layout, layer
 
-    def _cos_sin(self) -> tuple[Any, Any, Any]:
-        angles = rope.rows_for_tokens(self.table, self.layout, self.layer.config).float().flatten(1).contiguous()
-        return angles.cos(), angles.sin(), self.table
+    def _cos_sin(self, length: int, rows: int) -> tuple[Any, Any, Any]:
+        if self.layout is not None:
+            angles, kept = rope.rows_for_tokens(self.table, self.layout, self.layer.config), self.table
+        elif len(self.table) < length:
+            raise UsageError(f"the rotary table has {len(self.table)} rows, but the sequence has {length} tokens")
+        else:
+            angles, kept = self.table[:length].repeat_interleave(rows, 0), None
+        angles = angles.float().flatten(1).contiguous()
+        return angles.cos(), angles.sin(), kept
 
     def split_and_rotate(self, mixed: Any) -> Any:
-        """[tokens, 1, groups * (queries + 2) * channels] to a query, key and value of [tokens, 1, heads, channels]."""
+        """[tokens, batch, groups * (queries + 2) * channels] to three of [tokens, batch, heads, channels]."""
         from mcompat.patches.attention.impl.fused_rope_kernels import SplitNormRotate
 
-        layer = self.layer
-        boundaries.check_tokens(self.layout, mixed.shape[0], mixed.shape[1])
-        cos, sin, _ = _tables.get(self.layout, [self.table], None, layer.layer_number, self._cos_sin)
+        layer, shape = self.layer, mixed.shape[:2]
+        if self.layout is not None:
+            boundaries.check_tokens(self.layout, *shape)
+        owner = self.layout or self.table
+        cos, sin, _ = _tables.get(owner, [self.table], shape, layer.layer_number, lambda: self._cos_sin(*shape))
         groups = layer.num_query_groups_per_partition
         queries = layer.num_attention_heads_per_partition // groups
         norms = (None, None, 0.0)

@@ -127,8 +127,8 @@ class SplitNormRotate(torch.autograd.Function):
     ) -> tuple[Any, Any, Any]:
         tokens, channels = cos.shape
         # The kernels address memory by this shape, and `view` rejects any other.
-        mixed = mixed.contiguous().view(tokens, 1, groups * (queries + 2) * channels)
-        query, key, value = (mixed.new_empty(tokens, 1, groups * heads, channels) for heads in (queries, 1, 1))
+        mixed = mixed.contiguous().view(len(mixed), tokens // len(mixed), groups * (queries + 2) * channels)
+        query, key, value = (mixed.new_empty(*mixed.shape[:2], groups * heads, channels) for heads in (queries, 1, 1))
         normed, half = q_weight is not None, channels // 2
         ctx.grid = (-(-tokens // _TOKENS), groups)
         ctx.scalars = (eps, tokens, queries, half, normed, _TOKENS, 1 << (half - 1).bit_length())

@@ -36,12 +36,12 @@ def _multiply(rows: Any, weights: Any, counts: list[int], ends: Any, transpose: 
 
 class _GroupedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Any, counts: list[int], fuse: bool, *weights: Any) -> Any:
-        ctx.counts, ctx.owners, ctx.ends = counts, weights if fuse else (), None
+    def forward(ctx: Any, inputs: Any, counts: list[int], *weights: Any) -> Any:
+        ctx.counts, ctx.ends = counts, None
         if _fits_kernel(inputs, weights):
             ends = torch.tensor(list(accumulate(counts)), dtype=torch.int32, device="cpu", pin_memory=True)
             ctx.ends = ends.to(inputs.device, non_blocking=True)
-        ctx.save_for_backward(inputs if any(ctx.needs_input_grad[3:]) else None, *weights)
+        ctx.save_for_backward(inputs if any(ctx.needs_input_grad[2:]) else None, *weights)
         return _multiply(inputs, weights, counts, ctx.ends, transpose=True)
 
     @staticmethod
@@ -51,14 +51,14 @@ class _GroupedProduct(torch.autograd.Function):
         gradient, counts = gradient.contiguous(), ctx.counts
         d_inputs = _multiply(gradient, weights, counts, ctx.ends, transpose=False) if ctx.needs_input_grad[0] else None
         if inputs is None:
-            return d_inputs, None, None, *[None] * len(weights)
+            return d_inputs, None, *[None] * len(weights)
         if ctx.ends is None:
             d_weights = [g.t() @ x for g, x in zip(gradient.split(counts), inputs.split(counts), strict=True)]
         else:
             d_weights = list(torch._grouped_mm(gradient.t(), inputs, ctx.ends).unbind())
             for index in (index for index, count in enumerate(counts) if not count):
                 d_weights[index].zero_()
-        return d_inputs, None, None, *d_weights
+        return d_inputs, None, *d_weights
 
 
 class GroupedLinear(base.Projection):
@@ -81,7 +81,7 @@ class GroupedLinear(base.Projection):
         rows, *weights = base.in_autocast(inp.flatten(0, -2), *(getattr(self, name) for name in self.weight_names))
         if len(counts) != self.num_gemms or sum(counts) != len(rows):
             raise ValueError(f"{self.num_gemms} experts cannot share {len(rows)} rows as {counts}")
-        output = _GroupedProduct.apply(rows.contiguous(), counts, self.fuse_wgrad_accumulation, *weights)
+        output = _GroupedProduct.apply(rows.contiguous(), counts, *weights)
         biases = base.in_autocast(*(getattr(self, name) for name in self.bias_names)) if self.use_bias else ()
         if self.apply_bias:
             output = torch.cat([part + bias for part, bias in zip(output.split(counts), biases, strict=True)])

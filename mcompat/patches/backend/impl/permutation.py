@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from mcompat.patches.attention.impl.triton_support import has_triton
 
@@ -17,7 +18,7 @@ def _spread(tokens: Any, places: Any, rows: int) -> Any:
         from mcompat.patches.backend.impl.permutation_kernels import spread
 
         return spread(tokens, places, rows)
-    return tokens[_sources(places, rows) // places.shape[1]]
+    return pad(tokens, (0, 0, 0, 1))[_sources(places, rows) // places.shape[1]]
 
 
 def _collect(copies: Any, places: Any) -> Any:
@@ -26,14 +27,14 @@ def _collect(copies: Any, places: Any) -> Any:
 
         return collect(copies, places)
     wide = copies.to(torch.promote_types(copies.dtype, torch.float32))
-    total = wide.new_zeros(len(places), copies.shape[1])
-    return total.index_add_(0, _sources(places, len(copies)) // places.shape[1], wide).to(copies.dtype)
+    total = wide.new_zeros(len(places) + 1, copies.shape[1])
+    return total.index_add_(0, _sources(places, len(copies)) // places.shape[1], wide)[:-1].to(copies.dtype, copy=True)
 
 
 def _sources(places: Any, rows: int) -> Any:
-    """For each row, its index in the flattened map."""
+    """For each row, its index in the flattened map. A row that no token fills points past its end."""
     cells = torch.arange(places.numel(), device=places.device)
-    return cells.new_zeros(rows + 1).index_put_((places.flatten(),), cells)[:rows]  # -1 writes to the spare entry
+    return cells.new_full((rows + 1,), len(cells)).index_put_((places.flatten(),), cells)[:rows]  # -1 is the spare
 
 
 class _Move(torch.autograd.Function):
@@ -59,7 +60,7 @@ def moe_permute(inp: Any, routing_map: Any, num_out_tokens: Any = -1) -> tuple[A
 
 
 def _in_row_order(probs: Any, places: Any, rows: int) -> Any:
-    return probs.flatten().index_select(0, _sources(places, rows))
+    return pad(probs.flatten(), (0, 1)).index_select(0, _sources(places, rows))
 
 
 def moe_permute_with_probs(inp: Any, probs: Any, routing_map: Any, num_out_tokens: Any = -1) -> tuple[Any, Any, Any]:

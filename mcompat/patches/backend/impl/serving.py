@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import importlib
 import sys
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -17,7 +18,8 @@ from packaging.version import Version
 from mcompat.engine import Journal
 from mcompat.engine.overlay import Overlay
 from mcompat.patches._imports import own_imports
-from mcompat.patches.backend._targets import EXTENSION, SPECS
+from mcompat.patches.attention._shared import ATTENTION_MODULE
+from mcompat.patches.backend._targets import EXTENSION, REPLACEMENTS, SPECS
 from mcompat.patches.backend.impl.package import PACKAGE
 
 _SERVED = ("TE", "te_", "fused_apply", "fused_permute", "fused_unpermute", "fused_sort")
@@ -56,7 +58,8 @@ def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = 
             raise ModuleNotFoundError(f"mcompat's torch backend has no {name}", name=name) from None
         return found if fromlist else PACKAGE
     module = builtins.__import__(name, globals, locals, fromlist, level)
-    return Overlay(module, **_VERSION_TESTS) if name == "megatron.core.utils" and fromlist else module
+    changed: dict[str, Any] = {"megatron.core.utils": _VERSION_TESTS, EXTENSION: {"HAVE_TE": True}}
+    return Overlay(module, **changed[name]) if name in changed and fromlist and "*" not in fromlist else module
 
 
 @contextmanager
@@ -94,14 +97,14 @@ def _code_of(module: Any) -> Any:
 def supply_names(module: ModuleType, journal: Journal) -> None:
     """Bind what the module's `import` statements would have bound with TransformerEngine installed."""
     wanted = _code_of(module).co_names
-    extension = vars(importlib.import_module(EXTENSION))
-    names = {name: extension.get(name) for name in wanted if name.startswith(_SERVED)}
-    if _PROVIDER in wanted:
-        names["TESpecProvider"] = importlib.import_module(_PROVIDER).TESpecProvider
-    for name, value in names.items():
-        held = vars(module).get(name)
+    sources = [EXTENSION, *(source for source in (_PROVIDER, REPLACEMENTS) if source in wanted)]
+    offered = ChainMap(*(vars(importlib.import_module(source)) for source in sources))
+    for name in wanted:
+        held, value = vars(module).get(name), offered.get(name) if name.startswith(_SERVED) else None
         if value is not None and (held is None or isinstance(held, NonCallableMock)):
             journal.set(module, name, value)
+    if module.__name__ == ATTENTION_MODULE:  # its tests of the version choose the local layers' masks too
+        return
     for name in _VERSION_TESTS.keys() & wanted:
         journal.set(module, name, _VERSION_TESTS[name])
     if "HAVE_TE" in vars(module):

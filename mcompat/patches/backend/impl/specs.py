@@ -23,7 +23,7 @@ _NOT_FOR_EXPERTS = (
 
 
 def refuse_options(config: Any) -> None:
-    for name in (*_NOT_IMPLEMENTED, *(_NOT_FOR_EXPERTS if getattr(config, "moe_grouped_gemm", False) else ())):
+    for name in (*_NOT_IMPLEMENTED, *(_NOT_FOR_EXPERTS if getattr(config, "num_moe_experts", None) else ())):
         value = getattr(config, name, None)
         if value and value != "none":
             not_implemented(f"{name}={value!r}")
