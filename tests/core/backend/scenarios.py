@@ -60,10 +60,12 @@ def renamed(name, changes):
 
 
 def build(name, layout="one", use_te=True, **fields):
+    from megatron.core import parallel_state
     from megatron.core.models.gpt import gpt_layer_specs as specs
     from megatron.core.transformer import MLATransformerConfig
 
-    models.initialize(**{key: size for key, size in LAYOUTS[layout].items() if key.endswith("size")})
+    sizes = {key: size for key, size in LAYOUTS[layout].items() if key.endswith("size")}
+    models.initialize(**{} if parallel_state.model_parallel_is_initialized() else sizes)  # gloo's threads would pile up
     fields = {"hidden_size": 64, **MODELS[name], **LAYOUTS[layout], **fields}
     config = models.config(MLATransformerConfig if "multi_latent_attention" in fields else None, **fields)
     spec = specs.get_gpt_decoder_block_spec(config, use_te)

@@ -67,13 +67,8 @@ def test_each_kind_of_rope_equals_stock_megatron(ranks):
 
 
 def each_rule(ranks):
-    from megatron.core import parallel_state
-
-    def build(name):
-        parallel_state.destroy_model_parallel()
-        return scenarios.build(name, "one" if ranks == 1 else "cp")
-
-    return {name: ways(functools.partial(build, name), ranks) for name in RULES}
+    layout = "one" if ranks == 1 else "cp"
+    return {name: ways(functools.partial(scenarios.build, name, layout), ranks) for name in RULES}
 
 
 def each_rule_singly():

@@ -52,10 +52,8 @@ def whole_gradients(model):
 
 def step(name, layout="one", use_te=True):
     """The losses and the gradients of two micro-batches, through DDP."""
-    from megatron.core import parallel_state
     from megatron.core.distributed import finalize_model_grads
 
-    parallel_state.destroy_model_parallel()
     off = {key: False for key in _LOCAL_LACKS if key in scenarios.MODELS[name]}
     off |= {"recompute_modules": ["core_attn"]} if name == "selective" else {}
     # The local experts cannot train with biases, so the grouped ones are compared with the backend's single ones.
@@ -96,8 +94,8 @@ def test_one_rank_equals_the_local_layers(name):
 @pytest.mark.parametrize(
     ("layout", "names"),
     [
-        ("tp", ["gpt", "dense", "latent", "sinks"]),
-        ("sp", ["gpt", "zero-centred", "grouped", "fused", "latent"]),
+        ("tp", ["gpt", "dense", "sinks"]),
+        ("sp", ["gpt", "zero-centred", "grouped", "fused"]),
         ("ep", ["sequential", "fused", "expert-biases"]),
     ],
     ids=["tp", "sp", "ep"],

@@ -21,7 +21,7 @@ _UNLIMITED = 1 << 29
 _LOG2E = tl.constexpr(math.log2(math.e))
 _VARYING = ["tokens", "left", "right"]
 # For each kernel: rows owned, rows in a step, warps and pipeline stages. Tuned on an H200.
-TILES = {"forward": (128, 64, 8, 3), "queries": (128, 64, 8, 3), "keys": (128, 64, 8, 3)}
+TILES = {"forward": (64, 64, 4, 3), "queries": (128, 64, 8, 3), "keys": (64, 64, 4, 2)}
 
 
 @triton.jit
