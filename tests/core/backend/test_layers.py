@@ -94,8 +94,8 @@ def test_one_rank_equals_the_local_layers(name):
 @pytest.mark.parametrize(
     ("layout", "names"),
     [
-        ("tp", ["gpt", "dense", "sinks"]),
-        ("sp", ["gpt", "zero-centred", "grouped", "fused"]),
+        ("tp", ["gpt", "dense", "latent", "sinks"]),
+        ("sp", ["gpt", "zero-centred", "grouped", "fused", "latent"]),
         ("ep", ["sequential", "fused", "expert-biases"]),
     ],
     ids=["tp", "sp", "ep"],
