@@ -7,7 +7,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_PACKAGES = ("megatron", "mbridge")
+_PACKAGES = ("megatron", "mbridge", "llamafactory", "mcore_bridge", "slime")  # each can need a patch before Megatron
 _waiting: "_Trigger | None" = None
 
 
