@@ -4,5 +4,6 @@ FILES = (
     "cpu_device",
     "optional_imports",
     "te_imports",
+    "lora_without_te",
     "slime",
 )

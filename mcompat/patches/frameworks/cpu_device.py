@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Patch, all_of, mentions, replace, wrap
-from mcompat.patches.device._asks_for_cuda import answer_yes, on_cpu_device
+from mcompat.patches.device._asks_for_cuda import on_cpu_device
 
 
 def answering(value: Any) -> Function:
@@ -24,14 +24,6 @@ PATCHES = (
         actions=[
             replace("verl.utils.device:is_cuda_available", lambda _: True, needed=_SAYS_NO),
         ],
-    ),
-    Patch(
-        id="megatron-bridge-cpu-device",
-        symptom="AssertionError: Megatron requires CUDA.",
-        doc="""On the CPU device, the module that starts megatron-bridge's training loop is told that CUDA is there.
-        It can go when the loop runs without.""",
-        when={"megatron-bridge": ""},
-        actions=[answer_yes("megatron.bridge.training.initialize")],
     ),
     Patch(
         id="llamafactory-cpu-device",

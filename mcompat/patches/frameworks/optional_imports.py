@@ -5,18 +5,20 @@ from __future__ import annotations
 from mcompat.engine import Patch
 from mcompat.patches.bridges._targets import MEGATRON_BRIDGE, megatron_bridge
 from mcompat.patches.bridges.optional_imports import stand_in_for
+from mcompat.patches.device._asks_for_cuda import answer_yes
 
 _TRAINING = "megatron.bridge.training"
 
 PATCHES = (
     Patch(
-        id="megatron-bridge-training-imports",
+        id="megatron-bridge-training-loop",
         symptom="ModuleNotFoundError: No module named 'modelopt'",
         doc="""megatron-bridge's training loop, and its checkpoint code that verl's LoRA uses, import modelopt,
         nvidia-resiliency-ext and megatron-energon. Where one is absent, those modules get a stand-in that only they
         see. Four modelopt calls are made for every model; they do nothing for one that modelopt has not changed, and
         neither do their stand-ins. Any other use, and a checkpoint with modelopt's state, is an error that names the
-        package. It can go when the bridge guards these imports.""",
+        package. On the CPU device, the loop's start-up module is also told that CUDA is there. It can go when the
+        bridge guards these imports and starts without CUDA.""",
         when=MEGATRON_BRIDGE,
         actions=[
             *(
@@ -30,6 +32,7 @@ PATCHES = (
                     "post_training.lsq",
                 )
             ),
+            answer_yes(f"{_TRAINING}.initialize"),
             stand_in_for("nvidia_resiliency_ext", f"{_TRAINING}.pretrain"),
             stand_in_for("modelopt", f"{_TRAINING}.post_training.checkpointing"),
             *(

@@ -34,8 +34,8 @@ def keep_entries(original: Function) -> Function:
     def parse_args(*args: Any, **kwargs: Any) -> Any:
         parsed = original(*args, **kwargs)
         for old, new in _ENTRIES.items():
-            if hasattr(parsed, new):
-                vars(parsed).setdefault(old, getattr(parsed, new))
+            if hasattr(parsed, new) and not hasattr(parsed, old):
+                setattr(parsed, old, getattr(parsed, new))
         return parsed
 
     return parse_args
