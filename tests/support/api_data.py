@@ -17,6 +17,11 @@ def named_parameters(function):
     return {p.name + ("" if p.default is p.empty else "=") for p in named}
 
 
+def _withdrawn(cls):
+    """Scan does not see that `field(init=False)` takes an inherited field out of the constructor."""
+    return {f"{name}=" for name, field in getattr(cls, "__dataclass_fields__", {}).items() if not field.init}
+
+
 def compare_with_imported_modules(package):
     """What is wrong, and how many signatures were compared."""
     world, wrong, compared = api.load().world(installed().version), [], 0
@@ -35,6 +40,6 @@ def compare_with_imported_modules(package):
                 if callee and "**kwargs" not in callee.parameters and (found := named_parameters(function)):
                     expected = {p for p in callee.parameters if p.rstrip("=").isidentifier()}
                     compared += 1
-                    if difference := (expected ^ found) - {"self"}:
+                    if difference := (expected ^ found) - {"self", *_withdrawn(real)}:
                         wrong.append(f"{name}:{key} differs in {sorted(difference)}")
     return wrong, compared

@@ -65,6 +65,6 @@ PATCH = Patch(
         add(f"{_PARAMS}.serialize", _calling("serializable"), when=on(">=0.15,<0.16")),
         add(f"{_PARAMS}.serializable", _calling("serialize"), when=on(">=0.16")),
     ],
-    covers=[f"{_PARAMS}.skip_prompt_log_probs"],
-    refuses=[f"{_PARAMS}.{name}" for fields in _LATER.values() for name in fields],
+    covers=[f"{_PARAMS}(skip_prompt_log_probs)"],
+    refuses=[f"{_PARAMS}({name})" for fields in _LATER.values() for name in fields],
 )

@@ -1,9 +1,7 @@
 """The scanner never imports Megatron, so here its data and its verdicts are held against the real thing."""
 
-import contextlib
 import dataclasses
 import inspect
-import io
 import sys
 import textwrap
 from pathlib import Path
@@ -162,7 +160,10 @@ def rejects_keyword(location, keyword, companions=()):
     try:
         function(*instance, **{**arguments, **dict.fromkeys([keyword, *companions])})
     except (Entered, Exception) as error:
-        return isinstance(error, TypeError) and f"keyword argument '{keyword}'" in str(error)
+        unknown = f"keyword argument '{keyword}'" in str(error) or (
+            "deprecated" in str(error) and keyword in str(error)
+        )
+        return isinstance(error, TypeError) and unknown
     finally:
         sys.settrace(None)
     return False
@@ -211,20 +212,19 @@ def has(location):
 def false_claims(claims):
     models.initialize()
     for location, keyword, patch, refuses in claims:
-        with contextlib.redirect_stderr(io.StringIO()):
-            try:
-                if keyword:
-                    # Some belong to another release's whole calling form, and are accepted only as a part of it.
-                    form = [claim[1] for claim in claims if (claim[0], claim[2]) == (location, patch)]
-                    rejected = all(rejects_keyword(location, keyword, others) for others in ((), form))
-                    fault = rejected and "is rejected"
-                elif not has(location):
-                    fault = "is missing"
-                else:
-                    differs = refuses is not None and ":" in location and is_stand_in(load(location)) != refuses
-                    fault = differs and ("does not refuse" if refuses else "is a stand-in, but not in `refuses`")
-            except ImportError as error:
-                fault = f"is missing: {error}"
+        try:
+            if keyword:
+                # Some belong to another release's whole calling form, and are accepted only as a part of it.
+                form = [claim[1] for claim in claims if (claim[0], claim[2]) == (location, patch)]
+                rejected = all(rejects_keyword(location, keyword, others) for others in ((), form))
+                fault = rejected and "is rejected"
+            elif not has(location):
+                fault = "is missing"
+            else:
+                differs = refuses is not None and ":" in location and is_stand_in(load(location)) != refuses
+                fault = differs and ("does not refuse" if refuses else "is a stand-in, but not in `refuses`")
+        except ImportError as error:
+            fault = f"is missing: {error}"
         if fault:
             yield f"{patch}: {location}{f'({keyword})' if keyword else ''} {fault}"
 
@@ -244,4 +244,5 @@ def test_what_scan_calls_covered_works_with_the_patches(claims):
 
 
 def test_none_of_it_works_without_them(claims):
-    assert len(stock(list_false_claims, claims)) == len(claims) > 0
+    failing = {line.split()[1] for line in stock(list_false_claims, claims)}
+    assert failing == {location + (keyword and f"({keyword})") for location, keyword, *_ in claims} != set()
