@@ -144,7 +144,7 @@ class Calls:
 
         is_a_layers = entry.endswith((".forward", ".__init__"))
         placed = [site for pattern, site in self._placed if pattern.fullmatch(entry)] if is_a_layers else []
-        best = max(filter(fits, placed or self._sites.get(entry.rpartition(".")[2], ())), key=rank, default=None)
+        best = max(filter(fits, placed or self._sites.get(entry.rpartition(".")[2], [])), key=rank, default=None)
         return best and [best.caller, len(best.spellings), *sorted(best.keywords)]
 
 

@@ -114,7 +114,10 @@ def _term(location: str, record: Record) -> Term | None:
         case ["instance", cls]:
             return InstanceOf(term_at(cls))
         case ["function", binding, parameters, returns, real, abstract, passed]:
-            result, calls = returns and InstanceOf(term_at(returns)), passed and Passed(*passed[:2], tuple(passed[2:]))
+            result, calls = (
+                returns and InstanceOf(term_at(returns)),
+                passed and Passed(passed[0], passed[1], tuple(passed[2:])),
+            )
             return Function(
                 location, tuple(parameters.split()), binding, result, real and term_at(real), abstract, calls
             )
