@@ -14,6 +14,13 @@ from mcompat.rollout._together import Together
 from mcompat.value_head.head import chunks_of
 from mcompat.weights import listed, matches_any
 
+_BY_TOKEN = ("embed_tokens.weight", "lm_head.weight")
+
+
+def _vocabulary(bridge: Any) -> int:
+    source = bridge.hf_pretrained if hasattr(bridge, "hf_pretrained") else bridge.hf_config
+    return int(getattr(source, "config", source).get_text_config().vocab_size)
+
 
 def _export(bridge: Any, chunks: list[Any]) -> Iterable[tuple[str, Any]]:
     for chunk in chunks:
@@ -38,8 +45,8 @@ def _check_arguments(bridge: Any, bucket_bytes: int, skip: Sequence[str]) -> Non
 class _Update:
     """A weight that does not fit is held back: SGLang would either pass over it or exit."""
 
-    def __init__(self, engine: Engine, chunks: list[Any], bucket_bytes: int, skip: Sequence[str]) -> None:
-        self.engine, self.bucket_bytes, self.skip = engine, bucket_bytes, skip
+    def __init__(self, engine: Engine, bridge: Any, chunks: list[Any], bucket_bytes: int, skip: Sequence[str]) -> None:
+        self.engine, self.bridge, self.bucket_bytes, self.skip = engine, bridge, bucket_bytes, skip
         self.layout = engine.layout()
         self.is_tied = any(getattr(m, "share_embeddings_and_output_weights", False) for m in chunks[0].modules())
         self.waiting = {name for name in self.layout.weights if not matches_any(name, skip)}
@@ -50,6 +57,8 @@ class _Update:
         if matches_any(name, self.skip) or (self.is_tied and name in self.layout.tied):
             return
         self.waiting.discard(name)
+        if name.endswith(_BY_TOKEN) and len(weight) > self.engine.vocabulary:
+            weight = weight[: _vocabulary(self.bridge)]  # without the rows that Megatron adds to split it evenly
         if misfit := self._misfit(name, weight):
             self.refused.append(f"{name}: {misfit}")
             return
@@ -66,7 +75,11 @@ class _Update:
         if name not in self.layout.weights:
             return None if self.layout.is_optional(name) else "it has no such weight"
         shape = self.layout.weights[name].shape
-        return None if weight.shape == shape else f"its shape there is {list(shape)}, not {list(weight.shape)}"
+        # Qwen3-VL's checkpoints hold the experts transposed, and transformers takes them either way.
+        may_turn = self.engine.config.model_type == "qwen3_vl_moe" and ".experts." in name
+        if weight.shape == shape or (may_turn and weight.mT.shape == shape):
+            return None
+        return f"its shape there is {list(shape)}, not {list(weight.shape)}"
 
     def send(self) -> None:
         if self.held:
@@ -97,7 +110,7 @@ def sync_weights(
         chunks = chunks_of(model)
         _check_arguments(bridge, bucket_bytes, skip)
         if engine is not None:
-            update = _Update(_engines.adapt(engine), chunks, bucket_bytes, skip)
+            update = _Update(_engines.adapt(engine), bridge, chunks, bucket_bytes, skip)
     if not any(together.gather(update is not None)):
         raise UsageError("engine is None on every rank")
 

@@ -8,23 +8,25 @@ import transformers
 
 import mcompat
 from mcompat.rollout import check_agreement, sync_weights
-from tests.bridges.drivers import Driver, run, start
+from tests.bridges import checkpoints
+from tests.bridges.drivers import BRIDGE, Driver, run, start
 from tests.bridges.tiers import EACH_BRIDGE, NEWEST
 from tests.support import syncing
 from tests.support.syncing import BUCKET, TOKENS, outcome
 
 pytestmark = EACH_BRIDGE
 SLOW = pytest.mark.slow
+PADDED = {"tp": 2, "fields": {"should_pad_vocab": True}}
 
 
 def load(checkpoint):
     return transformers.AutoModelForCausalLM.from_pretrained(checkpoint.path)
 
 
-def synced(old, new, on_every_rank=True, **layout):
+def synced(old, new, on_every_rank=True, fields=None, **layout):
     """The check before and after a sync, and the engine's logits."""
     start(**layout)
-    driver = Driver(new.path)
+    driver = Driver(new.path, **(fields or {}))
     chunks = [chunk.train() for chunk in driver.build()]
     engine = load(old) if on_every_rank or torch.distributed.get_rank() == 1 else None
     tokens = [row[torch.distributed.get_rank() :] or row for row in TOKENS]  # each rank has its own
@@ -41,11 +43,16 @@ def synced(old, new, on_every_rank=True, **layout):
         ("qwen3", {"tied": True}, 1, {}),
         ("qwen3_moe", {}, 1, {}),
         pytest.param("llama", {}, 1, {}, marks=SLOW),
+        *(
+            [pytest.param("qwen3", {"vocab_size": 101}, 2, PADDED, marks=[SLOW, pytest.mark.core(">=0.19")], id="padded")]
+            if BRIDGE == "megatron-bridge"
+            else [pytest.param("mixtral", {"num_local_experts": 4}, 1, {}, marks=SLOW, id="renamed")]
+        ),
         pytest.param("qwen3", {}, 2, {}, marks=SLOW, id="data"),
         pytest.param("qwen3", {}, 2, {"tp": 2, "on_every_rank": False}, marks=NEWEST, id="tensor"),
         pytest.param("qwen3", {"tied": True}, 2, {"pp": 2}, marks=SLOW, id="pipeline"),
         pytest.param("qwen3", {"num_hidden_layers": 4}, 2, {"pp": 2, "vp": 2}, marks=SLOW, id="virtual"),
-        pytest.param("qwen3", {}, 2, {"cp": 2}, marks=SLOW, id="context"),
+        pytest.param("qwen3", {}, 2, {"cp": 2, "fields": {"context_parallel_size": 2}}, marks=SLOW, id="context"),
         pytest.param("qwen3_moe", {}, 2, {"ep": 2}, marks=SLOW, id="expert"),
         pytest.param("qwen3_moe", {}, 4, {"tp": 2, "ep": 2, "etp": 1, "pp": 2}, marks=SLOW, id="mixed"),
     ],
@@ -103,6 +110,23 @@ def test_skip_leaves_weights_out_on_both_sides(checkpoint):
     for pair in ((two, three), (three, two)):
         assert "model.layers.2.mlp.up_proj.weight" in run(between, *pair)[0]
         assert run(between, *pair, skip=["model.layers.2.*"])[0] is None
+
+
+def transposed_experts(config):
+    start()
+    source, engine = (transformers.Qwen3VLMoeForConditionalGeneration(config) for _ in range(2))
+    weights = source.state_dict()
+    published = {name: w.mT if ".experts." in name else w for name, w in weights.items()}
+    sync_weights(source, types.SimpleNamespace(export_weights=lambda _: published.items()), engine)
+    return engine.state_dict(), weights
+
+
+@SLOW
+def test_qwen3_vls_experts_in_either_orientation():
+    rope = {"rope_type": "default", "mrope_section": [4, 2, 2]}
+    text = {**checkpoints._TEXT, **checkpoints._MOE, "rope_scaling": rope, "pad_token_id": 0}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=checkpoints._VISION)
+    torch.testing.assert_close(*run(transposed_experts, config), rtol=0, atol=0)
 
 
 def after_a_step(checkpoint):

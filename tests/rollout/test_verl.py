@@ -18,10 +18,12 @@ from tests.bridges.test_example import save_policy
 SITE = Path(__file__).with_name("verl_site")
 ENV = {
     "PYTHONPATH": os.pathsep.join([str(SITE), os.environ.get("PYTHONPATH", "")]),
+    "VLLM_CACHE_ROOT": str(Path.home() / ".cache" / "vllm"),  # the job gets another home, for Ray's files
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray finds its address by way of a public one
     "RAY_raylet_start_wait_time_s": "300",
     "RAY_worker_register_timeout_seconds": "300",
+    "RAY_agent_register_timeout_ms": "300000",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_worker_prestart": "0",
 }

@@ -38,8 +38,8 @@ class Adapter(Engine):
         pass
 
     def add(self, name: str, weight: Any) -> None:
-        if name in self._weights:
-            self._weights[name].copy_(weight)
+        if (target := self._weights.get(name)) is not None:
+            target.copy_(weight if weight.shape == target.shape else weight.mT)
 
     def send(self) -> None:
         pass
