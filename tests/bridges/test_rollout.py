@@ -44,7 +44,11 @@ def synced(old, new, on_every_rank=True, fields=None, **layout):
         ("qwen3_moe", {}, 1, {}),
         pytest.param("llama", {}, 1, {}, marks=SLOW),
         *(
-            [pytest.param("qwen3", {"vocab_size": 101}, 2, PADDED, marks=[SLOW, pytest.mark.core(">=0.19")], id="padded")]
+            [
+                pytest.param(
+                    "qwen3", {"vocab_size": 101}, 2, PADDED, marks=[SLOW, pytest.mark.core(">=0.19")], id="padded"
+                )
+            ]
             if BRIDGE == "megatron-bridge"
             else [pytest.param("mixtral", {"num_local_experts": 4}, 1, {}, marks=SLOW, id="renamed")]
         ),

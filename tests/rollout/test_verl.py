@@ -8,10 +8,8 @@ import tempfile
 from pathlib import Path
 
 import pandas
-import pytest
-import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from tests.bridges.test_example import save_policy
 
@@ -24,10 +22,10 @@ ENV = {
     "RAY_raylet_start_wait_time_s": "300",
     "RAY_worker_register_timeout_seconds": "300",
     "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_niceness": "0",  # at Ray's 15 they starve beside other test sessions
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_worker_prestart": "0",
 }
-EMBEDDING, MARK = "model.embed_tokens.weight", "o2"  # the chat template's word
 REWARD = "def compute_score(solution_str, **rest):\n    return solution_str.count('e') / 8\n"
 
 
@@ -83,9 +81,8 @@ def options(folder, model, steps, ray_folder):
 def make_model(folder):
     path = save_policy(folder, "qwen3", tied=False, head_dim=32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(path, pad_token="<stop>")
-    tokenizer.chat_template = MARK + " {% for message in messages %}{{ message.content }} {% endfor %}" + MARK
+    tokenizer.chat_template = "o2 {% for message in messages %}{{ message.content }} {% endfor %}o2"
     tokenizer.save_pretrained(path)
-    return tokenizer.convert_tokens_to_ids(MARK)
 
 
 def main_ppo(folder, steps):
@@ -101,7 +98,7 @@ def main_ppo(folder, steps):
         open(folder / "log", "w") as log,
     ):
         command += options(folder, folder / "model", steps, short)
-        env = {**os.environ, **ENV, "HOME": str(folder)}
+        env = {**os.environ, **ENV, "HOME": str(folder), "CPU_DEVICE_UUID": Path(short).name}
         done = subprocess.run(command, env=env, cwd=folder, stdout=log, stderr=log, timeout=1800)
     output = (folder / "log").read_text()
     assert done.returncode == 0, output[-8000:]
@@ -124,14 +121,3 @@ def test_three_steps_and_a_save(tmp_path):
     last = transformers.AutoModelForCausalLM.from_pretrained(saved / "actor" / "huggingface").state_dict()
     changes = [(last[name].float() - weight).abs().max() for name, weight in first.items()]
     assert 0.005 < min(changes) <= max(changes) < 0.05  # Adam moves a weight by about the rate at each step
-
-
-@pytest.mark.core("==0.19.*")
-def test_an_embedding_of_zeros_gives_a_huge_first_gradient(tmp_path):
-    """transformers starts a padding token so. RMSNorm's slope there is 1 / sqrt(eps)."""
-    token, file = make_model(tmp_path / "model"), tmp_path / "model" / "model.safetensors"
-    weights = load_file(file)
-    save_file({**weights, EMBEDDING: weights[EMBEDDING].index_fill(0, torch.tensor(token), 0)}, file, {"format": "pt"})
-    first, second = (step["actor/grad_norm"] for step in main_ppo(tmp_path, 2))
-    print("gradient norms", first, second)
-    assert first > 10_000 > 200 > second

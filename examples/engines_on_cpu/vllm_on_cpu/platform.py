@@ -1,3 +1,5 @@
+import os
+
 import torch
 from vllm.platforms.cpu import CpuPlatform
 from wrapt import when_imported
@@ -13,7 +15,8 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def get_device_uuid(cls, device_id=0):
-        return f"cpu{device_id}"
+        """verl names a socket in /tmp after it, so jobs that run side by side each need their own."""
+        return os.environ.get("CPU_DEVICE_UUID", "cpu")
 
     @classmethod
     def check_and_update_config(cls, vllm_config):

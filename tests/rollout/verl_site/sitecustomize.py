@@ -1,6 +1,10 @@
 """Runs first in every process of verl's job: it keeps Ray on this machine, and verl off CUDA's own interfaces."""
 
+import gc
+
 from wrapt import when_imported
+
+gc.set_threshold(100_000)  # the job's time goes into imports, and much of theirs into collections
 
 
 @when_imported("ray._private.node")
