@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -31,10 +32,24 @@ def _folder(wheel: str) -> Path:
     return folder
 
 
-def _pytest(session: nox.Session, wheels: list[str], *arguments: str) -> None:
+def _python(session: nox.Session, wheels: list[str], *arguments: str) -> None:
     path = [environments.ROOT, *map(_folder, wheels), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**run.ENV, "PYTHONPATH": os.pathsep.join(map(str, path))}
-    session.run(sys.executable, "-m", "pytest", "-q", *arguments, *session.posargs, env=env, external=True)
+    session.run(sys.executable, "-m", *arguments, *session.posargs, env=env, external=True)
+
+
+def _pytest(session: nox.Session, wheels: list[str], *arguments: str) -> None:
+    _python(session, wheels, "pytest", "-q", *arguments)
+
+
+@nox.session
+def gpu_pairs(session: nox.Session) -> None:
+    """Resume with TransformerEngine across all 121 pairs of releases: every scenario, or those named after `--`."""
+    with tempfile.TemporaryDirectory() as folder:
+        for verb in ("save", "resume"):
+            for version in CORE_RELEASES:
+                place = f"{folder}/{version}" if verb == "save" else folder
+                _python(session, [f"megatron-core=={version}"], "tests.checkpoints.with_te", verb, place)
 
 
 @nox.session

@@ -71,7 +71,8 @@ class Job:
         """Up to 0.13, a step hangs if only some pipeline stages have an optimizer for experts."""
         is_uneven = self.architecture == "deepseek" and self.layout == "pp2" and self.experts_apart
         first = "0.14" if is_uneven else "0.12" if self.offload is not None else "0.11"
-        return version >= first
+        # From 0.21 only the precision-aware optimizer offloads.
+        return version >= first and (self.offload is None or bool(self.precision) or version < "0.21")
 
     @property
     def runs_here(self):
@@ -371,7 +372,7 @@ def assert_same_run(actual, expected, tolerance=0.0):
     torch.testing.assert_close(actual["losses"], expected["losses"], rtol=tolerance, atol=0)
 
 
-def assert_resumed(scenario, actual, expected):
+def assert_resumed(scenario, actual, expected, tolerance=0.0):
     """As `assert_same_run`, but a remainder cannot hold a whole main weight that lies just between two bf16 values."""
     if scenario.resumed.has_remainders and not scenario.saved.has_remainders:
         tensors = dict(expected["before"]["tensors"])
@@ -379,4 +380,4 @@ def assert_resumed(scenario, actual, expected):
             bits, weights = (tensors[name].view(torch.int32) for name in (key, key.replace("main", "weights", 1)))
             tensors[key] = (bits - (bits - weights == 0x8000).int()).view(torch.float32)
         expected = {**expected, "before": {**expected["before"], "tensors": tensors}}
-    assert_same_run(actual, expected, scenario.tolerance)
+    assert_same_run(actual, expected, max(scenario.tolerance, tolerance))

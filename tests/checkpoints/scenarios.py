@@ -114,7 +114,7 @@ TE_CHANGES = {
     "te-offloaded-whole": _scenario(replace(TE_AWARE, offload=0.5)),
     "te-offloaded-in-buckets": _scenario(replace(TE_AWARE, offload=1.0, format="dp_reshardable"), is_loading=False),
     "te-offloaded-to-remainders": _scenario(replace(TE_AWARE, offload=0.5), offload=None),
-    "te-ordinary-to-offloaded": _scenario(TE, offload=0.5),
+    "te-ordinary-to-offloaded": _scenario(TE, offload=0.5, precision="remainders"),
     "te-remainders-to-offloaded": _scenario(TE_AWARE, offload=0.5),
     "te-fp8-experts": _scenario(replace(TE, fp8=True, moe=True)),
     "local-to-te": _scenario(replace(TE, te=False, moe=True), te=True),

@@ -4,12 +4,14 @@ python -m tests.checkpoints.with_te save FOLDER/VERSION [SCENARIO...]     with e
 python -m tests.checkpoints.with_te resume FOLDER [SCENARIO...]           then with each again
 """
 
-import os
 import sys
+import traceback
 from pathlib import Path
 
 import torch
+from torch.distributed.checkpoint import CheckpointException
 
+from mcompat.versions import installed
 from tests.checkpoints import job
 from tests.checkpoints.scenarios import WITH_TE
 from tests.support.gpu import on_gpu
@@ -19,32 +21,34 @@ TRUSTED = {"NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": "1"}
 
 
 def save(name, folder):
-    torch.save(on_gpu(job.uninterrupted, WITH_TE[name].saved, folder / name), folder / f"{name}.pt")
+    torch.save(job.uninterrupted(WITH_TE[name].saved, folder / name), folder / f"{name}.pt")
 
 
 def resume(name, folder):
-    resumed, expected = on_gpu(job.resumed, WITH_TE[name].resumed, folder / name), torch.load(folder / f"{name}.pt")
-    job.assert_resumed(WITH_TE[name], resumed, expected)
+    resumed, expected = job.resumed(WITH_TE[name].resumed, folder / name), torch.load(folder / f"{name}.pt")
+    # What is loaded is exact, but on a GPU the releases' steps differ in their last bits.
+    job.assert_resumed(WITH_TE[name], resumed, expected, 0.0 if installed().version.startswith(folder.name) else 1e-3)
 
 
-def main(verb, folder, *names):
-    os.environ.update(TRUSTED)
-    names, folder = names or WITH_TE, Path(folder)
+def run_all(verb, folder, names):
+    """In one call, since each start of Megatron's process groups keeps NCCL's memory. Returns whether all passed."""
     if verb == "save":
         work = [(save, name, folder) for name in names if WITH_TE[name].saved.runs_here]
     else:
         saved = [(name, path.parent) for name in names for path in sorted(folder.glob(f"*/{name}.pt"))]
         work = [(resume, name, source) for name, source in saved if WITH_TE[name].resumed.runs_here]
-    failures = 0
+    passed = 0
     for action, name, place in work:
         try:
             action(name, place)
-        except Exception as error:
-            failures += 1
-            print(f"{name} of {place.name}: {error!r:.400}\n{str(error.__cause__ or '')[-900:]}", flush=True)
-    print(f"{verb}: {len(work) - failures} of {len(work)}")
-    return bool(failures) or not work
+            passed += 1
+        except (Exception, CheckpointException):
+            print(f"{name} of {place.name} failed: {traceback.format_exc(limit=-4)}", flush=True)
+    print(f"{verb}: {passed} of {len(work)}", flush=True)
+    return passed == len(work) > 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    from tests.checkpoints import with_te
+
+    sys.exit(not on_gpu(with_te.run_all, sys.argv[1], Path(sys.argv[2]), sys.argv[3:] or list(WITH_TE), env=TRUSTED))

@@ -165,3 +165,28 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path):
     tracemalloc.stop()
     assert peak < 2048 * 2048 * 4 / 8
     assert Checkpoint(tmp_path / "copy").tensors["optimizer.state.param.layer0.weight"].shape == (2048, 2048)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "message"),
+    [
+        ("0.16.1-te-remainders-as-floats", "0.21", "remainders of the main weights"),
+        ("0.14.0-te-remainders", "0.16", "remainders of the main weights"),
+        ("0.18.2-te-fp8", "0.16", "safe_load_from_bytes"),
+    ],
+)
+def test_what_the_unpatched_target_would_misread_is_refused(command, tmp_path, name, target, message):
+    code, text = command("convert", published.unpack(name, tmp_path)[0], tmp_path / "copy", "--to", target)
+    assert code == 1
+    assert message in text
+
+
+def test_attention_gets_the_extra_state_that_0_14_asks_for(command, tmp_path):
+    def attention(folder):
+        return {key: extent for key, extent in Checkpoint(folder).objects.items() if "core_attention" in key}
+
+    source = published.unpack("0.16.1-te-experts", tmp_path / "new")[0]
+    assert command("convert", source, tmp_path / "copy", "--to", "0.14")[0] == 0
+    added = attention(tmp_path / "copy")
+    assert added.keys() == attention(published.unpack("0.14.0-te-remainders", tmp_path / "old")[0]).keys() != set()
+    assert [torch.load(io.BytesIO(extent.read())) for extent in added.values()] == [[None]] * 2

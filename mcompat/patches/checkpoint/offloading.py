@@ -1,13 +1,14 @@
 """After a resume, the optimizer that offloads to the CPU stops counting steps on the GPU, **without an error**.
 
 Loading puts the count in its parameter groups, which it copies to the GPU's Adam before every step, so that Adam's bias
-correction stays at that step for ever. The groups now follow the count, as on 0.21. On every release:
+correction stays at that step for ever. The groups now follow the count, as on 0.21. Also:
 
 - The parts of the optimizer get the loaded state whatever the format, where some left their main weights as they were.
 - The optimizer classes stay out of the saved groups, so the checkpoint opens with `weights_only` and without
   TransformerEngine.
+- Up to 0.15, the flattened format saves layers of which only some are in pinned memory, where it raised.
 
-It can go when Megatron does all three.
+It can go when Megatron does all this.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Patch, corrected, mentions, not_, wrap
+from mcompat.patches._shadow import attribute
 
 _ID = "checkpoint-offloading"
 
@@ -58,6 +60,21 @@ def supply_its_copy(original: Function) -> Function:
     return _set_main_param_and_optimizer_states
 
 
+def unpin_state(original: Function) -> Function:
+    def sharded_param_state_fs_model_space(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self.optimizer, "sub_optimizers"):
+            return original(self, *args, **kwargs)
+        get = self._get_main_param_and_optimizer_states
+
+        def get_unpinned(parameter: Any) -> Any:
+            return {name: value.clone() if value.is_pinned() else value for name, value in get(parameter).items()}
+
+        with attribute(self, "_get_main_param_and_optimizer_states", get_unpinned):
+            return original(self, *args, **kwargs)
+
+    return sharded_param_state_fs_model_space
+
+
 def leave_out_classes(original: Function) -> Function:
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
         state = original(self, *args, **kwargs)
@@ -84,5 +101,11 @@ PATCH = Patch(
         wrap(f"{_OPTIMIZER}.load_parameter_state", hand_state_to_parts, confirm=mentions("load")),
         wrap(f"{_OPTIMIZER}._set_main_param_and_optimizer_states", supply_its_copy, confirm=_KNOWS_IT),
         wrap(f"{_OPTIMIZER}.state_dict", leave_out_classes, confirm=_KNOWS_IT),
+        wrap(
+            f"{_OPTIMIZER}.sharded_param_state_fs_model_space",
+            unpin_state,
+            confirm=mentions("_get_main_param_and_optimizer_states"),
+            when={"megatron-core": "<0.16"},
+        ),
     ],
 )
