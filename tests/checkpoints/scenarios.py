@@ -29,7 +29,7 @@ def _scenario(job, **changes):
 PLAIN = Job(distributed=False)
 AWARE = Job(bf16=True, fused=True, precision="remainders")
 DENSE_FIRST = Job(architecture="deepseek", moe=True, layout="pp2", fused=True, experts_apart=True)
-LAYERED_RATES = (("linear_fc2", 0.1), ("linear_qkv", 0.01))
+LAYERED_RATES = (("linear_fc2", 0.1), ("linear_proj", 0.01))
 
 # Megatron's default arguments.
 DEFAULTS = {

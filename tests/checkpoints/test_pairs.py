@@ -41,7 +41,7 @@ def test_a_drawn_resume_is_exact_or_refused_on_every_rank(draw):
     refusals = [outcome for outcome in outcomes if isinstance(outcome, str)]
     if refusals:
         assert len(refusals) == len(outcomes)
-        assert all(re.search(draw.excuse, refusal) for refusal in refusals)
+        assert [refusal for refusal in refusals if not re.search(draw.excuse, refusal)] == []
     else:
         job.assert_resumed(scenario, outcomes[0], torch.load(source / f"{draw.name}.pt"))
 

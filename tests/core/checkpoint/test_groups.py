@@ -18,7 +18,7 @@ LAYERED = Job(scaled=LAYERED_RATES)
 @pytest.mark.ci("0.12", "0.21")
 def test_groups_are_known_by_their_parameters_when_their_rates_are_swapped(tmp_path):
     expected = patched(job.uninterrupted, LAYERED, tmp_path)
-    swapped = replace(LAYERED, scaled=(("linear_fc2", 0.01), ("linear_qkv", 0.1)))
+    swapped = replace(LAYERED, scaled=(("linear_fc2", 0.01), ("linear_proj", 0.1)))
     job.assert_same_run(patched(job.resumed, swapped, tmp_path), expected, 1e-4)
 
 
@@ -26,8 +26,8 @@ def test_groups_are_known_by_their_parameters_when_their_rates_are_swapped(tmp_p
 @pytest.mark.parametrize(
     ("scaled", "message"),
     [
-        (LAYERED_RATES[:1], r"linear_qkv\.weight\[\d\] was in"),
-        ((*LAYERED_RATES, ("proj", 0.5)), "no group of their own"),
+        (LAYERED_RATES[:1], r"linear_proj\.weight\[\d\] was in"),
+        ((*LAYERED_RATES, ("linear_fc1", 0.5)), "no group of their own"),
     ],
     ids=["joined", "divided"],
 )

@@ -83,4 +83,5 @@ def fp8_history(folder):
 @pytest.mark.ci("0.11", "0.15", "0.16")
 def test_its_fp8_state_unpickles(tmp_path):
     history = patched(fp8_history, published.unpack("0.18.2-te-fp8", tmp_path)[0])
-    assert (history[:, 0] > 0).sum() == 2  # the steps before the save
+    assert history.shape[0] == 4
+    assert history[-1, 0] > 0  # the largest input of the last step before the save

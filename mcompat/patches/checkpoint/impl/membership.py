@@ -25,8 +25,10 @@ Name = tuple[str, tuple[int, ...]]  # a key, and the layer and expert under it
 
 def _names(request: Request, parameters: list[torch.Tensor]) -> Iterator[Name]:
     for parameter in parameters:
-        if id(parameter) in request.shardings:
-            for shard in shards_of(request.shardings[id(parameter)])[:1]:
+        sharding = request.shardings.get(id(parameter))
+        # A later stage's copy of a tied embedding has the embedding's key, and may be in another group.
+        if sharding is not None and not (isinstance(sharding.replica_id, tuple) and sharding.replica_id[0]):
+            for shard in shards_of(sharding)[:1]:
                 yield shard.key, tuple(map(int, shard.global_offset[: shard.prepend_axis_num]))
 
 

@@ -57,7 +57,9 @@ def _unwrapped(value: Any) -> Any:
 def _is_moment(key: str) -> bool:
     """Whether the key names optimizer state other than the main weights, whichever optimizer's it is."""
     match = optimizers.PARAMETER_STATE.fullmatch(key)
-    return match["state"] not in optimizers.MAIN_WEIGHTS.values() if match else ".exp_avg" in key
+    return (
+        match["state"] not in optimizers.MAIN_WEIGHTS.values() if match else ".exp_avg" in key or ".param_state/" in key
+    )
 
 
 def _holds_moments(checkpoint: Checkpoint) -> bool:
@@ -132,9 +134,7 @@ class Resumption:
         self._groups = param_groups.Matching(self._running_groups(), saved, self._where, recorded).groups()
 
         # Moments start as zeros in the first step, so a checkpoint from before that has none.
-        is_unstepped = (
-            not self._step and not _holds_moments(self._checkpoint) and self._saved_kind != optimizers.GATHERED
-        )
+        is_unstepped = not self._step and not _holds_moments(self._checkpoint)
         absent = {name for name, key in _MOMENTS.items() if is_unstepped and all(key in group for group in saved)}
         if self._tensors:
             filling = Filling(self._tensors, "exp_avg" not in absent, record.kept_remainders)
