@@ -52,7 +52,7 @@ def environment(core: str, transformers: str = "4.57.6") -> Path:
         environments.layer(f"clients-{transformers}", stack.python, requirements),
         _wheels("clients-over-torch", stack.python, _OVER_TORCH),
     ]
-    layers.append(environments.layer("plots", stack.python, ["tensorboard", "matplotlib", "six"]))
+    layers.append(environments.layer("plots", stack.python, ["tensorboard", "matplotlib", "six", "pylatexenc"]))
     if transformers != "4.57.6":  # for ms-swift and verl 0.9
         layers.append(environments.layer("swift", stack.python, _SWIFT))
     if stack.python == "3.11":  # verl 0.5 imports triton, which torch's CPU build does not bring

@@ -52,7 +52,12 @@ ENTRIES = {
     "mcore-adapter": Entry("McaTrainer", ("mcore_adapter",), ()),
     "slime": Entry(
         "train.py",
-        ("slime.utils.arguments", "slime.ray.rollout", "slime.backends.megatron_utils.actor"),
+        (
+            "slime.utils.arguments",
+            "slime.ray.rollout",
+            "slime.rollout.sglang_rollout",
+            "slime.backends.megatron_utils.actor",
+        ),
         ("training-run-config", "training-args-legacy-grouped-gemm", "training-args-wandb-run-id"),
     ),
     # Most of its users only convert weights.

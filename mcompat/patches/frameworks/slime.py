@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, all_of, mentions, replace, wrap
+from mcompat.engine import Function, Patch, all_of, mentions, not_, replace, wrap
 from mcompat.engine.overlay import Overlay, is_real_module
 from mcompat.patches.bridges.optional_imports import stand_in_for
 from mcompat.patches.device._asks_for_cuda import answer_yes, on_cpu_device
 
 _SLIME = {"slime": ""}
 _MEGATRON = "slime.backends.megatron_utils"
+_BACKUPS = ("disable_grad_buffers_cpu_backup", "disable_param_buffers_cpu_backup")
 _SGLANG_USERS = (
     *("ray.rollout", "backends.megatron_utils.sglang"),
     *("backends.sglang_utils.arguments", "backends.sglang_utils.sglang_engine"),
@@ -26,7 +27,21 @@ def stay_in_memory(original: Function) -> Function:
     return slime_validate_args
 
 
-_BACKUPS = ("disable_grad_buffers_cpu_backup", "disable_param_buffers_cpu_backup")
+def leave_value_bias(original: Function) -> Function:
+    def load_model_hf_weights(args: Any, model: Any, path: Any, config: Any, get_hf_tensor: Function) -> None:
+        import torch
+
+        def get_tensor(name: str, *rest: Any) -> Any:
+            try:
+                return get_hf_tensor(name, *rest)
+            except KeyError:
+                if not name.endswith("output_layer.bias"):
+                    raise
+                return torch.zeros(1)  # slime refuses this shape for any other output layer
+
+        original(args, model, path, config, get_tensor)
+
+    return load_model_hf_weights
 
 
 def is_numpy_2(numpy: Any) -> bool:
@@ -54,6 +69,20 @@ PATCHES = (
         assertion.""",
         when=_SLIME,
         actions=[replace(f"{_MEGATRON}.initialize:np", lambda np: Overlay(np, __version__="1."), needed=is_numpy_2)],
+    ),
+    Patch(
+        id="slime-critic-bias",
+        symptom="KeyError: \"Unsupported Megatron parameter 'output_layer.bias'\"",
+        doc="""When slime's critic starts from a Hugging Face model, its loader skips the value head's weight and stops
+        at the bias. That now keeps its initial value, 0. It can go when the loader skips both.""",
+        when=_SLIME,
+        actions=[
+            wrap(
+                f"{_MEGATRON}.hf_to_megatron.common:load_model_hf_weights",
+                leave_value_bias,
+                needed=all_of(mentions("output_layer.weight"), not_(mentions("output_layer.bias"))),
+            )
+        ],
     ),
     Patch(
         id="slime-cpu-device",

@@ -9,7 +9,7 @@ from typing import Any
 
 from mcompat.engine import Function, Patch, signature_of, wrap
 
-_LAYER = "megatron.core.transformer.transformer_layer:TransformerLayer"
+_LAYER = "megatron.core.transformer.transformer_layer:_TransformerLayer"
 _TARGETS = (f"{_LAYER}.forward", f"{_LAYER}._forward_attention", "megatron.core.ssm.mamba_layer:MambaLayer.forward")
 
 
@@ -32,5 +32,5 @@ PATCH = Patch(
     symptom="TypeError: _TransformerLayer.forward() missing 1 required positional argument: 'hidden_states'",
     when={"megatron-core": ">=0.21"},
     actions=[wrap(target, accept_by_name, needed=is_by_position) for target in _TARGETS],
-    covers=[f"{target}(hidden_states)" for target in _TARGETS],
+    covers=[f"{target.replace(':_', ':')}(hidden_states)" for target in _TARGETS],
 )

@@ -1,7 +1,8 @@
 """From 0.20 `megatron.training` reads a run config, which only its own scripts set; earlier it read the arguments.
 
 Where a program has set the arguments and no run config, as slime does, the config is built from them, and again
-whenever one of them is assigned. `_build_tokenizer` takes the arguments alone on 0.21 too. For such a program
+whenever one of them is assigned. On 0.21 the arguments get back the values that `validate_args` used to work out,
+and `_build_tokenizer` and `get_load_checkpoint_path_by_args` take them alone. For such a program
 `load_checkpoint` also does what it did up to 0.19: it restores the optimizer and the scheduler that it is given, which
 it now leaves untouched without a word unless asked, and it takes `load_arg`.
 
@@ -10,9 +11,10 @@ It can go when frameworks set a run config.
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
-from mcompat.engine import Function, Patch, has_parameter, mentions, signature_of, wrap
+from mcompat.engine import Function, Patch, add, has_parameter, mentions, signature_of, wrap
 from mcompat.patches._declare import on
 
 _GLOBALS = "megatron.training.global_vars"
@@ -78,6 +80,14 @@ def save_progress(original: Function) -> Function:
     return save_checkpoint
 
 
+def get_load_checkpoint_path_by_args(args: Any, load_arg: str = "load") -> Any:
+    from megatron.training.checkpointing import get_load_checkpoint_path
+
+    return get_load_checkpoint_path(
+        getattr(args, load_arg), SimpleNamespace(ckpt_step=getattr(args, "ckpt_step", None))
+    )
+
+
 PATCH = Patch(
     id="training-run-config",
     symptom="AssertionError: run config is not initialized.",
@@ -87,6 +97,12 @@ PATCH = Patch(
         wrap(f"{_GLOBALS}:_build_tokenizer", with_or_without_config, needed=has_parameter("cfg"), when=on(">=0.21")),
         wrap(f"{_CHECKPOINTS}:load_checkpoint", restore_everything, needed=has_parameter("restore_training_state")),
         wrap(f"{_CHECKPOINTS}:save_checkpoint", save_progress, needed=mentions("get_train_state"), when=on(">=0.21")),
+        add(
+            f"{_CHECKPOINTS}:get_load_checkpoint_path_by_args",
+            lambda: get_load_checkpoint_path_by_args,
+            needed=lambda module: hasattr(module, "get_load_checkpoint_path"),
+            when=on(">=0.21"),
+        ),
     ],
     covers=[f"{_CHECKPOINTS}:load_checkpoint(load_arg)"],
 )

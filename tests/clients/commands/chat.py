@@ -36,14 +36,20 @@ MESSAGES = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", 
 
 
 def save_model(folder):
+    """In a form that transformers 4 and 5 both read, since the two runs of a pair may differ in that."""
     reference.model("Qwen3").bfloat16().save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    if "rope_parameters" in config:
+        config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
+    (folder / "config.json").write_text(json.dumps(config))
     words = Tokenizer(WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token=SPECIAL[0]))
     words.pre_tokenizer = WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token=SPECIAL[0], eos_token=SPECIAL[2], chat_template=TEMPLATE
+    words.add_special_tokens(list(SPECIAL[:3]))
+    words.save(str(folder / "tokenizer.json"))
+    tokenizer = {"pad_token": SPECIAL[0], "eos_token": SPECIAL[2], "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({**tokenizer, "tokenizer_class": "PreTrainedTokenizerFast"})
     )
-    tokenizer.add_tokens(list(SPECIAL[:3]), special_tokens=True)
-    tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -69,7 +75,9 @@ def loss(model, batch):
 
 def load(folder):
     """In fp32. Every weight of the model must be in the folder."""
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    rope = json.loads((folder / "config.json").read_text()).get("rope_parameters")
+    for_4 = {"rope_theta": rope["rope_theta"]} if rope and transformers.__version__ < "5" else {}
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **for_4)
     assert not any(report.values()), report
     return model.float()
 

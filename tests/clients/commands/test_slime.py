@@ -40,7 +40,8 @@ def train(site, folder, output, start):
         --save-hf {folder}/{output}/export{{rollout_id}} --megatron-config-path {folder}/roles.yaml
     """
     command = [site.python, Path(__file__).parent / "programs" / "in_local_ray.py", f"{site.path['slime']}/train.py"]
-    log = site.run([*command, *options.split()], folder, CUDA_DEVICE_MAX_CONNECTIONS="1")
+    # Compiling its loss takes a minute.
+    log = site.run([*command, *options.split()], folder, CUDA_DEVICE_MAX_CONNECTIONS="1", TORCHDYNAMO_DISABLE="1")
     columns = (re.findall(rf"{name}': ([-\d.e]+)", log) for name in ("value_loss", "rollout/log_probs"))
     return [float(value) for row in zip(*columns, strict=True) for value in row]
 

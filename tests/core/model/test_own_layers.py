@@ -21,8 +21,19 @@ def by_name_and_by_position():
     return layer(hidden_states=states, attention_mask=None)[0].detach(), layer(states, attention_mask=None)[0].detach()
 
 
+def attention_by_name_and_by_position():
+    layer, states = layer_and_input()
+    attend = layer._forward_attention
+    return attend(hidden_states=states, attention_mask=None)[0].detach(), attend(states, None)[0].detach()
+
+
 def test_hidden_states_can_be_passed_by_name():
     assert torch.equal(*patched(by_name_and_by_position))
+
+
+@pytest.mark.core(">=0.20")
+def test_so_it_can_to_the_half_that_a_subclass_calls():
+    assert torch.equal(*patched(attention_by_name_and_by_position))
 
 
 @example("own-layer-constructor")

@@ -67,6 +67,7 @@ _USABLE: dict[str, Any] = {
     ),
     "restore_modelopt_state": _restore_modelopt_state,
     "jit": _jit,
+    "monkey_patch_torch_reductions": lambda: None,  # it prepares tensors for sending to SGLang
 }
 
 

@@ -8,6 +8,13 @@ from typing import Any
 from mcompat.versions import matches
 
 _PROGRESS = ("consumed_train_samples", "consumed_valid_samples", "skipped_train_samples")
+# `validate_args` worked these out up to 0.20, and frameworks build their optimizer and scheduler from them.
+_ONCE_IN_ARGUMENTS = {
+    "scheduler": "start_weight_decay end_weight_decay",
+    "optimizer": "optimizer main_grads_dtype main_params_dtype exp_avg_dtype exp_avg_sq_dtype"
+    " use_layer_wise_distributed_optimizer apply_wd_to_qk_layernorm",
+    "checkpoint": "async_save",
+}
 
 
 class _Derived:
@@ -47,6 +54,8 @@ def follow_arguments() -> None:
     config = from_arguments(global_vars._GLOBAL_ARGS)
     if matches(">=0.21"):
         config.finalize()
+        for section, names in _ONCE_IN_ARGUMENTS.items():
+            now.update({name: getattr(getattr(config, section), name) for name in names.split()})
     global_vars._GLOBAL_RUN_CONFIG = _Derived.config = config
     _Derived.arguments = dict(now)
 
