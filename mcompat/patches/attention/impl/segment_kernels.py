@@ -19,7 +19,7 @@ from mcompat.patches.attention.impl.scores import Rule
 
 _UNLIMITED = 1 << 29
 _LOG2E = tl.constexpr(math.log2(math.e))
-_VARYING = ["tokens", "left", "right"]
+_VARYING = ["tokens", "left", "right", "heads", "groups"]  # an unpacked batch's rows count as heads
 # For each kernel: rows owned, rows in a step, warps and pipeline stages. Tuned on an H200.
 TILES = {"forward": (64, 64, 4, 3), "queries": (128, 64, 8, 3), "keys": (64, 64, 4, 2)}
 
@@ -47,13 +47,13 @@ def _part(index: tl.constexpr, first, before, after, length, own: tl.constexpr, 
 
 
 @triton.jit
-def _rows(head, row, length, heads: tl.constexpr, width: tl.constexpr, masked: tl.constexpr):  # type: ignore[no-untyped-def]
+def _rows(head, row, length, heads, width: tl.constexpr, masked: tl.constexpr):  # type: ignore[no-untyped-def]
     cells = head + row.to(tl.int64)[:, None] * (heads * width) + tl.arange(0, width)[None, :]
     return tl.load(cells, (row < length)[:, None], 0.0) if masked else tl.load(cells)
 
 
 @triton.jit
-def _store(head, row, length, heads: tl.constexpr, width: tl.constexpr, values):  # type: ignore[no-untyped-def]
+def _store(head, row, length, heads, width: tl.constexpr, values):  # type: ignore[no-untyped-def]
     cells = head + row.to(tl.int64)[:, None] * (heads * width) + tl.arange(0, width)[None, :]
     tl.store(cells, values.to(head.dtype.element_ty), (row < length)[:, None])
 
@@ -76,7 +76,7 @@ def _scores(own, other, facing, column, before, after, length, scale, cap: tl.co
 @triton.jit(do_not_specialize=_VARYING)
 def _forward(  # type: ignore[no-untyped-def]
     query, key, value, output, totals, sinks, query_bounds, key_bounds, tokens, left, right, scale,
-    heads: tl.constexpr, groups: tl.constexpr, width: tl.constexpr, cap: tl.constexpr, windowed: tl.constexpr,
+    heads, groups, width: tl.constexpr, cap: tl.constexpr, windowed: tl.constexpr,
     own: tl.constexpr, step: tl.constexpr,
 ):  # fmt: skip
     q_start, queries = _segment(query_bounds)
@@ -108,7 +108,7 @@ def _forward(  # type: ignore[no-untyped-def]
 @triton.jit(do_not_specialize=_VARYING)
 def _queries(  # type: ignore[no-untyped-def]
     query, key, value, output, d_output, totals, means, d_query, query_bounds, key_bounds, tokens, left, right, scale,
-    heads: tl.constexpr, groups: tl.constexpr, width: tl.constexpr, cap: tl.constexpr, windowed: tl.constexpr,
+    heads, groups, width: tl.constexpr, cap: tl.constexpr, windowed: tl.constexpr,
     own: tl.constexpr, step: tl.constexpr,
 ):  # fmt: skip
     """Also writes `means`: for each query, the mean of its weights' gradients under those weights."""
@@ -141,7 +141,7 @@ def _queries(  # type: ignore[no-untyped-def]
 @triton.jit(do_not_specialize=_VARYING)
 def _keys(  # type: ignore[no-untyped-def]
     query, key, value, d_output, totals, means, d_key, d_value, query_bounds, key_bounds, tokens, left, right, scale,
-    heads: tl.constexpr, groups: tl.constexpr, width: tl.constexpr, cap: tl.constexpr, windowed: tl.constexpr,
+    heads, groups, width: tl.constexpr, cap: tl.constexpr, windowed: tl.constexpr,
     own: tl.constexpr, step: tl.constexpr,
 ):  # fmt: skip
     q_start, queries = _segment(query_bounds)

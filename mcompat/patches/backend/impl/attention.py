@@ -52,7 +52,7 @@ class DotProductAttention(base.TransformerEngineModule):
         base.refuse_set({"qk_clip or log_max_attention_logit": return_max_logit})
         super().__init__(tp_group, tp_size)
         self.num_attention_heads, self.num_gqa_groups = num_attention_heads, num_gqa_groups or num_attention_heads
-        widths = (kv_channels,) * 2 if isinstance(kv_channels, int) else kv_channels
+        widths: Any = (kv_channels,) * 2 if isinstance(kv_channels, int) else kv_channels
         self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v = widths
         self.softmax_scale = widths[0] ** -0.5 if softmax_scale is None else softmax_scale
         self.attention_dropout, self.softcap, self.softmax_type = attention_dropout, softcap, softmax_type
@@ -72,7 +72,7 @@ class DotProductAttention(base.TransformerEngineModule):
     ) -> None:
         self.cp_group, self.cp_global_ranks = cp_group, cp_global_ranks
         self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
-        vars(self).pop("mcompat_cp_group", None)
+        self.__dict__.pop("mcompat_cp_group", None)
         if cp_group is not None:  # keys are gathered in one step, so a hierarchy stands for the global group
             self.mcompat_cp_group = None if isinstance(cp_group, list) else cp_group
 

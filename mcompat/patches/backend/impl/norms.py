@@ -52,7 +52,7 @@ class _Norm(Stateless):
     ) -> None:
         super().__init__()
         size = hidden_size if normalized_shape is None else normalized_shape
-        shape = (size,) if isinstance(size, int) else size
+        shape: Any = (size,) if isinstance(size, int) else size
         self.eps, self.zero_centered_gamma, self.sequence_parallel = eps, zero_centered_gamma, sequence_parallel
         for name in ("weight", "bias") if self._has_bias else ("weight",):
             setattr(self, name, parameter(*shape, device=device, dtype=params_dtype or dtype))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
@@ -90,7 +91,7 @@ def unfused(settings: Mapping[str, Any]) -> dict[str, Any]:
         if settings.get(feature):
             needs(f"{feature}={settings[feature]!r}")
     absent = {
-        "apply_rope_fusion": _lacks("apex"),
+        "apply_rope_fusion": is_served() or getattr(rope_utils, "fused_apply_rotary_pos_emb", None) is None,
         "gradient_accumulation_fusion": _lacks("fused_weight_gradient_mlp_cuda"),
         "masked_softmax_fusion": _lacks("scaled_masked_softmax_cuda"),
         "moe_grouped_gemm": _lacks("grouped_gemm"),
