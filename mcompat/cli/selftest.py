@@ -27,7 +27,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{flag}", type=int, choices=(1, 2), default=1, help=f"{kind}-parallel size")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto: a GPU if there is one")
     parser.add_argument(
-        "--layers", choices=("auto", "local", "te"), default="auto", help="auto: TransformerEngine's if a GPU has it"
+        "--layers",
+        choices=("auto", "local", "te"),
+        default="auto",
+        help="auto: te if a GPU has it, or with MCOMPAT_BACKEND",
     )
     parser.add_argument("--no-patches", action="store_true", help="show which stages fail without mcompat")
     parser.add_argument("--json", action="store_true", help="print the report as JSON; progress goes to stderr")
@@ -38,6 +41,8 @@ def _summary(stage: StageResult) -> str:
     if stage.error:
         return stage.error.splitlines()[0][:200]
     parts = [stage.metrics[name] for name in ("layers", "optimizer") if name in stage.metrics]
+    if "backend" in stage.metrics:
+        parts.append(f"backend for TransformerEngine's spec: {stage.metrics['backend']}")
     for name, label in (("rewards", "reward"), ("losses", "loss")):
         if name in stage.metrics:
             parts.append(f"{label} {stage.metrics[name][0]:.4f} -> {stage.metrics[name][-1]:.4f}")

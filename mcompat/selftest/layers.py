@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mcompat import _settings
+from mcompat._api import backend_in_use
 from mcompat.versions import installed
 
 TE = "transformer-engine"
@@ -44,7 +45,8 @@ def describe() -> dict[str, str]:
         layers = f"TransformerEngine {te.version}"
     else:
         layers = "Megatron's local layers" if _chosen[0] == "local" else "TransformerEngine's spec in plain torch"
-    return {"layers": layers, "optimizer": f"{Adam.__module__.partition('.')[0]}'s {Adam.__name__}"}
+    optimizer = f"{Adam.__module__.partition('.')[0]}'s {Adam.__name__}"
+    return {"layers": layers, "optimizer": optimizer, "backend": backend_in_use() or "none"}
 
 
 def attend_in_fp16(packed: bool) -> bool:

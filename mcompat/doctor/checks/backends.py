@@ -80,14 +80,15 @@ def _imports_te(environment: Environment) -> bool:
 def layer_backend(environment: Environment) -> Iterator[Finding]:
     if not environment.has(CORE) or uses_mindspeed(environment):
         return
-    has_te = environment.has(TRANSFORMER_ENGINE)
+    has_te, remedy = environment.has(TRANSFORMER_ENGINE), "Set MCOMPAT_BACKEND=torch to have it in plain torch."
     if environment.active([TORCH_BACKEND]):
         summary = "runs on mcompat's torch backend" + (", which hides the installed one." if has_te else ".")
+        remedy = "FP8 and the other options that docs/backend.md lists as refused need TransformerEngine and a GPU."
     elif has_te:
         summary = f"runs on {environment.label(TRANSFORMER_ENGINE)}."
     else:
         summary = "has no backend: install it, or set MCOMPAT_BACKEND=torch."
-    yield Finding("layer-backend", "note", CORE, f"TransformerEngine's layer spec {summary}")
+    yield Finding("layer-backend", "note", CORE, f"TransformerEngine's layer spec {summary}", remedy=remedy)
 
 
 def absent_backends(environment: Environment) -> Iterator[Finding]:

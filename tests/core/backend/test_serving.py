@@ -142,3 +142,14 @@ def heterogeneous():
 @pytest.mark.core(">=0.12")
 def test_the_heterogeneous_spec_has_its_fused_replacements():
     assert "decoder.layers.0.self_attention.layer_norm_weight" in patched(heterogeneous)
+
+
+def selftest_start():
+    from mcompat.selftest import layers
+
+    return layers.choose("auto"), layers.describe()["backend"]
+
+
+def test_the_selftest_names_the_backend_and_follows_the_setting():
+    assert patched(selftest_start) == ("local", "torch")
+    assert patched(selftest_start, env={"MCOMPAT_BACKEND": "torch"}) == ("te", "torch")
