@@ -30,13 +30,13 @@ def name(row: BridgeRow) -> str:
     return pair if row in BRIDGE_ROWS else f"{pair}-transformers-{row.transformers}"
 
 
-def environment(row: BridgeRow) -> Path:
+def environment(row: BridgeRow, *more: str) -> Path:
     stack = environments.stack_of(row.core)
     pins = [f"transformers=={row.transformers}", f"numpy=={stack.numpy}.*"]
     requirements = [*pins, *_EXTRAS, *_EXTRAS_OF.get(row.transformers, ())]
     transformers = environments.layer(f"transformers-{row.transformers}", stack.python, requirements)
     wheels = [f"megatron-core=={row.core}", f"{row.bridge}=={row.version}"]
-    return environments.row(name(row), stack, wheels, [transformers])
+    return environments.row(f"{name(row)}-more" if more else name(row), stack, [*wheels, *more], [transformers])
 
 
 def _each(rows: Sequence[BridgeRow]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -64,3 +64,22 @@ def bridges_transformers5(session: nox.Session, row: BridgeRow) -> None:
 def bridges_full(session: nox.Session, row: BridgeRow) -> None:
     """`bridges` with its slow tests. Two rows download SmolLM2."""
     run.pytest(session, environment(row), "tests/bridges", slow=True)
+
+
+_MEGATRON_BRIDGE_ROWS = [row for row in BRIDGE_ROWS if row.bridge == MEGATRON_BRIDGE]
+_RECORDED = [row for row in BRIDGE_ROWS if row.bridge == MEGATRON_BRIDGE or row.core == "0.16.1"]
+
+
+@nox.session(tags=["full"])
+@nox.parametrize("row", _MEGATRON_BRIDGE_ROWS, ids=[name(row) for row in _MEGATRON_BRIDGE_ROWS])
+def bridges_lora(session: nox.Session, row: BridgeRow) -> None:
+    """megatron-bridge's LoRA against peft's."""
+    python = environment(row, "peft==0.22.0", "accelerate==1.16.0")
+    run.pytest(session, python, "tests/bridges/with_megatron_bridge/test_lora.py", slow=True)
+
+
+@nox.session
+@nox.parametrize("row", _RECORDED, ids=[name(row) for row in _RECORDED])
+def bridges_families(session: nox.Session, row: BridgeRow) -> None:
+    """Record each family's verdict anew. `python -m matrix.reference` then writes docs/families.md."""
+    run.python(session, environment(row), "-m", "tests.bridges.families", *session.posargs)

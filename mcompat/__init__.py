@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mcompat.value_head.files import load_value_head as load_value_head
     from mcompat.value_head.files import save_value_head as save_value_head
     from mcompat.value_head.head import attach_value_head as attach_value_head
+    from mcompat.weights import allow_config_mismatch as allow_config_mismatch
     from mcompat.weights import allow_partial_load as allow_partial_load
     from mcompat.weights import declare_unmapped as declare_unmapped
 
@@ -33,6 +34,7 @@ _HOMES = {
     "check_ranks": "mcompat.ranks",
     "declare_unmapped": "mcompat.weights",
     "allow_partial_load": "mcompat.weights",
+    "allow_config_mismatch": "mcompat.weights",
     "PatchStatus": "mcompat.engine.status",
     "MCompatError": "mcompat.errors",
     "MCompatWarning": "mcompat.errors",

@@ -1,4 +1,4 @@
-"""The weights that a bridge may leave unloaded, and the errors for all others."""
+"""The weights and config fields that a bridge may pass over, and the errors for all others."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from mcompat.errors import MCompatWarning, UsageError
+from mcompat.errors import MCompatWarning, UnsupportedError, UsageError
 
-_VALUE_HEAD = "output_layer.value_weight"
+_VALUE_HEAD = ("output_layer.value_weight", "output_layer.value_bias")
 _SHOWN = 40
 
 _unmapped: set[str] = set()
 _optional: set[str] = set()
+_mismatched: set[str] = set()
 
 
 def declare_unmapped(*patterns: str) -> None:
@@ -33,6 +34,15 @@ def allow_partial_load(*patterns: str) -> None:
     building the model.
     """
     _optional.update(_checked(patterns, "allow_partial_load"))
+
+
+def allow_config_mismatch(*fields: str) -> None:
+    """Let the bridges build a model although Megatron cannot express these fields of its Hugging Face config.
+
+    The model then computes something else than transformers. A field is named as the error names it, such as
+    "rope_scaling", with shell wildcards. A value that can be carried over still is. Call this on every rank.
+    """
+    _mismatched.update(_checked(fields, "allow_config_mismatch"))
 
 
 def _checked(patterns: Sequence[object], function: str) -> list[str]:
@@ -58,6 +68,10 @@ def is_declared(name: str) -> bool:
     return bool(_unmapped) and matches_any(name, _unmapped)
 
 
+def is_optional(name: str) -> bool:
+    return matches_any(name, _optional)
+
+
 def listed(names: Collection[str]) -> str:
     lines = sorted(names)[:_SHOWN]
     if len(names) > _SHOWN:
@@ -76,7 +90,7 @@ def reject_unmapped(names: Collection[str]) -> None:
 
 def reject_missing(missing: Mapping[str, Sequence[str]], checkpoint: object) -> None:
     """`missing` gives, for a Megatron parameter, those of its Hugging Face weights that the checkpoint lacks."""
-    required = {name for names in missing.values() for name in names if not matches_any(name, _optional)}
+    required = {name for names in missing.values() for name in names if not is_optional(name)}
     if required:
         raise UsageError(
             f"The checkpoint {checkpoint} lacks these weights:{listed(required)}\n"
@@ -86,7 +100,7 @@ def reject_missing(missing: Mapping[str, Sequence[str]], checkpoint: object) -> 
 
 
 def reject_unused(names: Collection[str], checkpoint: object, is_certain: bool) -> None:
-    if required := {name for name in names if not matches_any(name, _optional)}:
+    if required := {name for name in names if not is_optional(name)}:
         message = (
             f"The bridge maps no parameter to these weights of the checkpoint {checkpoint}:{listed(required)}\n"
             f"The model would compute without them. To allow that, call mcompat.allow_partial_load({min(required)!r}, "
@@ -95,6 +109,27 @@ def reject_unused(names: Collection[str], checkpoint: object, is_certain: bool) 
         if is_certain:
             raise UsageError(message)
         warnings.warn(message, MCompatWarning, stacklevel=2)
+
+
+def reject_unsaved(names: Collection[str], strict: bool) -> None:
+    message = f"the model gave no value for these weights of its checkpoint:{listed(names)}"
+    if names and strict:
+        raise UsageError(
+            f"{message}\nTo save without them, call mcompat.allow_partial_load({min(names)!r}, ...) on every rank. "
+            "Wildcards are allowed."
+        )
+    if names:
+        warnings.warn(f"Saved with strict=False, though {message}", MCompatWarning, stacklevel=2)
+
+
+def reject_mismatches(reasons: Mapping[str, str]) -> None:
+    """`reasons` says, for a field of the Hugging Face config, why Megatron cannot follow it."""
+    if refused := {field: why for field, why in reasons.items() if not matches_any(field, _mismatched)}:
+        raise UnsupportedError(
+            "Megatron would compute something else than the Hugging Face config says:"
+            f"{listed([f'{field}: {why}' for field, why in refused.items()])}\n"
+            f"To go on all the same, call mcompat.allow_config_mismatch({', '.join(map(repr, refused))}) on every rank."
+        )
 
 
 def report_partial_load(parameters: Collection[str]) -> None:

@@ -14,10 +14,12 @@ from rich.progress import Progress
 from rich.text import Text
 
 from mcompat.engine.selection import Selection
+from mcompat.errors import UsageError
 from mcompat.patches.manifest import PATCHES
 from mcompat.selftest import launch
 from mcompat.selftest.launch import Report, StageResult
 from mcompat.selftest.layout import Layout
+from mcompat.selftest.model import request
 
 _KINDS = {"tp": "tensor", "pp": "pipeline", "dp": "data", "cp": "context"}
 
@@ -35,12 +37,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-patches", action="store_true", help="show which stages fail without mcompat")
     parser.add_argument("--json", action="store_true", help="print the report as JSON; progress goes to stderr")
     parser.add_argument("--verbose", action="store_true", help="also print Megatron's output and the tracebacks")
+    model = parser.add_argument_group("your own model")
+    model.add_argument(
+        "--model", metavar="PATH", help="load, compare, export and save this Hugging Face folder instead"
+    )
+    model.add_argument("--first-layers", type=int, metavar="N", help="take only its first N layers")
+    model.add_argument("--ep", type=int, choices=(1, 2), default=1, help="expert-parallel size")
+    model.add_argument("--bridge", choices=request.BRIDGES, help="the default is the first of these that is installed")
+    model.add_argument("--trust-remote-code", action="store_true", help="run the Python files in the folder")
+
+
+def _model(args: argparse.Namespace) -> request.Request | None:
+    if args.model is None:
+        if args.first_layers is not None or args.ep > 1 or args.bridge or args.trust_remote_code:
+            raise UsageError("--first-layers, --ep, --bridge and --trust-remote-code need --model")
+        return None
+    if args.cp > 1 or args.layers != "auto":
+        raise UsageError("--model takes neither --cp nor --layers; the bridge chooses the layers")
+    return request.checked(args.model, args.bridge, args.first_layers, args.ep, args.trust_remote_code)
 
 
 def _summary(stage: StageResult) -> str:
     if stage.error:
-        return stage.error.splitlines()[0][:200]
-    parts = [stage.metrics[name] for name in ("layers", "optimizer") if name in stage.metrics]
+        # mcompat's own errors list the names at fault on further lines.
+        is_ours = stage.error.startswith(("UsageError", "UnsupportedError"))
+        return stage.error if is_ours else stage.error.splitlines()[0][:200]
+    parts = [stage.metrics[name] for name in ("layers", "optimizer", "note") if name in stage.metrics]
     if "backend" in stage.metrics:
         parts.append(f"backend for TransformerEngine's spec: {stage.metrics['backend']}")
     for name, label in (("rewards", "reward"), ("losses", "loss")):
@@ -77,14 +99,15 @@ class _Display:
 
 
 def run(args: argparse.Namespace) -> int:
+    model = _model(args)
     selection = Selection().with_environment(os.environ, PATCHES)
     device = "cpu" if args.device == "auto" and selection.env_cpu else args.device
     # The ranks have sessions of their own; leaving by an exception is what stops them.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     console = Console(stderr=args.json, soft_wrap=True, highlight=False)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        layout = Layout(**{flag: getattr(args, flag) for flag in _KINDS})
-        report, log = launch.run(layout, device, not args.no_patches, _Display(progress), args.layers)
+        layout = Layout(**{flag: getattr(args, flag) for flag in _KINDS})._replace(dp=max(args.dp, args.ep))
+        report, log = launch.run(layout, device, not args.no_patches, _Display(progress), args.layers, model)
     if args.verbose:
         print(log, file=sys.stderr)
     for name, reason in report.left_out.items():

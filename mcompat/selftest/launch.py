@@ -18,6 +18,7 @@ from typing import Any
 
 from mcompat.errors import UsageError
 from mcompat.selftest.layout import Layout
+from mcompat.selftest.model.request import Request
 from mcompat.selftest.rank import events_path
 from mcompat.versions.locate import installed
 from mcompat.versions.table import CORE
@@ -64,7 +65,7 @@ def _versions() -> dict[str, str | None]:
 
 
 @contextlib.contextmanager
-def _ranks(layout: Layout, folder: Path, patches: bool, **settings: str) -> Iterator[list[subprocess.Popen[bytes]]]:
+def _ranks(layout: Layout, folder: Path, patches: bool, **settings: Any) -> Iterator[list[subprocess.Popen[bytes]]]:
     command = [sys.executable, "-m", "mcompat.selftest.rank"]
     command.append(json.dumps({"layout": layout, "folder": str(folder), **settings}))
     env = {"OMP_NUM_THREADS": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1", **os.environ}
@@ -114,12 +115,14 @@ def _merge(report: Report, by_rank: list[list[dict[str, Any]]]) -> float:
     return progress
 
 
-def run(layout: Layout, device: str, patches: bool, watch: Watcher, layers: str = "auto") -> tuple[Report, str]:
+def run(
+    layout: Layout, device: str, patches: bool, watch: Watcher, layers: str = "auto", model: Request | None = None
+) -> tuple[Report, str]:
     """The report, and everything that the ranks printed."""
     report, began = Report(_versions(), layout._asdict(), patches), time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="mcompat-selftest-") as name:
         folder = Path(name)
-        with _ranks(layout, folder, patches, device=device, layers=layers) as processes:
+        with _ranks(layout, folder, patches, device=device, layers=layers, model=model) as processes:
             codes: list[int | None] = [None]
             while None in codes and not any(codes):
                 time.sleep(0.1)

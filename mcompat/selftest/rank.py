@@ -10,15 +10,18 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
 from mcompat.selftest.layout import Layout
+from mcompat.selftest.model.request import Request
 
 Emit = Callable[..., None]
+Stages = Mapping[str, Callable[[], dict[str, Any]]]
 
 _PATIENCE = datetime.timedelta(minutes=5)
+_PATIENCE_WITH_A_MODEL = datetime.timedelta(hours=6)  # one rank runs transformers, on the CPU
 _PATIENCE_AFTER_FAILURE = datetime.timedelta(seconds=20)
 
 
@@ -45,14 +48,32 @@ def run_stages(layout: Layout, folder: Path, emit: Emit, store: Any = None, aske
     from mcompat.selftest import layers, requirements
     from mcompat.selftest.stages import STAGES, Run
 
-    run = Run(layout, folder, lambda done, total: emit(event="progress", done=done, total=total))
+    run = Run(layout, folder, functools.partial(_progress, emit))
     chosen, left_out = layers.choose(asked_layers), requirements.left_out()
-    stages = {name: stage for name, stage in STAGES.items() if name not in left_out}
+    stages = {name: functools.partial(stage, run) for name, stage in STAGES.items() if name not in left_out}
     emit(event="plan", stages=list(stages), layers=chosen, left_out=left_out)
+    _run(stages, layout, emit, store)
+
+
+def run_round_trip(request: Request, layout: Layout, folder: Path, emit: Emit, store: Any = None) -> None:
+    from mcompat.selftest.model.stages import RoundTrip
+
+    trip = RoundTrip(request, layout, folder, functools.partial(_progress, emit))
+    emit(event="plan", stages=list(trip.stages), layers=None, left_out={})
+    _run(trip.stages, layout, emit, store, trip.ESSENTIAL)
+
+
+def _progress(emit: Emit, done: int, total: int) -> None:
+    if done * 100 // total != (done - 1) * 100 // total:
+        emit(event="progress", done=done, total=total)
+
+
+def _run(stages: Stages, layout: Layout, emit: Emit, store: Any, essential: Container[str] = ()) -> None:
+    patience = _PATIENCE_WITH_A_MODEL if essential else _PATIENCE
     for name, stage in stages.items():
         began = time.perf_counter()
         try:
-            metrics, error = stage(run), None
+            metrics, error = stage(), None
         except Exception as exception:
             traceback.print_exc()
             metrics, error = {}, f"{type(exception).__name__}: {exception}".strip()
@@ -61,7 +82,9 @@ def run_stages(layout: Layout, folder: Path, emit: Emit, store: Any = None, aske
             # If only some ranks failed, the others are stuck in a collective and this ends the run.
             store.set(f"{name}/{os.environ['RANK']}", "")
             waiting = [f"{name}/{rank}" for rank in range(layout.ranks)]
-            store.wait(waiting, _PATIENCE_AFTER_FAILURE if error else _PATIENCE)
+            store.wait(waiting, _PATIENCE_AFTER_FAILURE if error else patience)
+        if error and name in essential:
+            return
 
 
 def _append(path: Path, **event: Any) -> None:
@@ -81,8 +104,12 @@ def main(settings: dict[str, Any]) -> None:
 
     torch.cuda.set_device(rank)
     store = torch.distributed.FileStore(str(folder / "store"), layout.ranks)
-    torch.distributed.init_process_group("nccl", store=store, rank=rank, world_size=layout.ranks, timeout=_PATIENCE)
-    run_stages(layout, folder, emit, store, settings["layers"])
+    patience = _PATIENCE_WITH_A_MODEL if settings.get("model") else _PATIENCE
+    torch.distributed.init_process_group("nccl", store=store, rank=rank, world_size=layout.ranks, timeout=patience)
+    if settings.get("model"):
+        run_round_trip(Request(*settings["model"]), layout, folder, emit, store)
+    else:
+        run_stages(layout, folder, emit, store, settings["layers"])
     torch.distributed.destroy_process_group()
 
 

@@ -13,6 +13,7 @@ from mcompat.errors import UsageError
 Model = TypeVar("Model")
 
 _DATA_PARALLEL_WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "_BaseDataParallel", "FSDPModule"}
+_WITH_BIAS = "build the critic with mcompat.attach_value_head(model, bias=True)"
 
 
 class ValueHead(torch.nn.Module):
@@ -32,7 +33,30 @@ class ValueHead(torch.nn.Module):
         # Each rank sees a part of the sequence, so Megatron has to sum this gradient over the ranks.
         self.value_weight.sequence_parallel = config.sequence_parallel
         self.value_weight.is_embedding_or_output_parameter = True
+        self.value_bias: torch.nn.Parameter | None
+        self.register_parameter("value_bias", None)
         self.reset_parameters()
+
+    def add_bias(self) -> None:
+        if self.value_bias is None:
+            self.value_bias = torch.nn.Parameter(self.value_weight.new_zeros(1))
+            self.value_bias.sequence_parallel = self.sequence_parallel
+
+    def obstacle(self, weight: torch.Tensor, bias: torch.Tensor) -> str | None:
+        """Why `assign` cannot take these."""
+        if weight.shape != self.value_weight.shape or bias.shape != (1,):
+            return f"its shape is {tuple(weight.shape)}, and the head's {tuple(self.value_weight.shape)}: one label"
+        if self.value_bias is None and bias.any() and hasattr(self.value_weight, "main_grad"):
+            return f"it has a bias, and a model inside DDP cannot gain one; {_WITH_BIAS}"
+        return None
+
+    def assign(self, weight: torch.Tensor, bias: torch.Tensor) -> None:
+        if bias.any():
+            self.add_bias()
+        with torch.no_grad():
+            self.value_weight.copy_(weight)
+            if self.value_bias is not None:
+                self.value_bias.copy_(bias)
 
     def reset_parameters(self) -> None:
         # A generator of its own gives every rank the same head, however the ranks were seeded.
@@ -54,7 +78,8 @@ class ValueHead(torch.nn.Module):
         if weight is not None and weight is not self.value_weight:
             raise UsageError("a critic's embeddings were tied again; leave share_embeddings_and_output_weights False")
         with torch.autocast(input_.device.type, enabled=False):
-            values = torch.nn.functional.linear(input_.float(), self.value_weight.float())
+            bias = None if self.value_bias is None else self.value_bias.float()
+            values = torch.nn.functional.linear(input_.float(), self.value_weight.float(), bias)
         if self.sequence_parallel:
             from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 
@@ -70,7 +95,7 @@ class ValueHead(torch.nn.Module):
         from megatron.core.transformer.utils import sharded_state_dict_default
 
         holder = torch.nn.Module()
-        holder.value_weight = self.value_weight
+        holder.value_weight, holder.value_bias = self.value_weight, self.value_bias
         # Releases before 0.16 know only the global groups.
         groups = (
             {"tp_group": self.tp_group} if "tp_group" in signature_of(sharded_state_dict_default).parameters else {}
@@ -85,15 +110,21 @@ class ValueHead(torch.nn.Module):
         output_layer, bias = state_dict.pop(f"{prefix}weight", None), state_dict.pop(f"{prefix}bias", None)
         state_dict.pop(f"{prefix}_extra_state", None)
         if output_layer is not None and output_layer.shape[0] == 1:
-            if bias is not None and bias.any():
-                refuse_bias(f"{prefix}bias")
             state_dict.setdefault(f"{prefix}value_weight", output_layer)
+            if bias is not None and bias.any():
+                if self.value_bias is None:
+                    refuse_bias(f"{prefix}bias")
+                state_dict.setdefault(f"{prefix}value_bias", bias)
+        if self.value_bias is None and f"{prefix}value_bias" in state_dict:
+            refuse_bias(f"{prefix}value_bias")
+        if self.value_bias is not None and f"{prefix}value_weight" in state_dict:
+            state_dict.setdefault(f"{prefix}value_bias", torch.zeros(1))
         if f"{prefix}value_weight" in state_dict:
             super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 def refuse_bias(name: str) -> NoReturn:
-    raise UsageError(f"the checkpoint holds a critic with a bias, {name}, and mcompat's value head has none")
+    raise UsageError(f"the checkpoint holds a critic with a bias, {name}, and this value head has none; {_WITH_BIAS}")
 
 
 def _refuse_labels(*args: Any, **kwargs: Any) -> NoReturn:
@@ -105,6 +136,12 @@ def chunks_of(model: Any) -> list[Any]:
     if not chunks or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
         raise UsageError(f"expected a Megatron model or a list of its pipeline chunks, not {model!r:.80}")
     return chunks
+
+
+def head_of(model: Any) -> ValueHead | None:
+    """None for a policy, and on all pipeline stages but the last."""
+    modules = (module for chunk in chunks_of(model) for module in chunk.modules())
+    return next((module for module in modules if isinstance(module, ValueHead)), None)
 
 
 def _language_model(chunk: Any) -> Any:
@@ -146,12 +183,12 @@ def _untie(chunk: Any, language_model: Any) -> None:
             vars(language_model.embedding.word_embeddings.weight).pop(flag, None)
 
 
-def attach_value_head(model: Model, *, seed: int = 0, **callback_arguments: Any) -> Model:
+def attach_value_head(model: Model, *, seed: int = 0, bias: bool = False, **callback_arguments: Any) -> Model:
     """Replace the output layer of a model, or of a list of pipeline chunks, with a value head. Returns `model`.
 
     Called without labels, the model then gives fp32 values shaped [batch, sequence, 1]. Call this on every rank,
-    before wrapping the model in DDP. The head's first weights depend on `seed` alone. The keywords that mbridge
-    passes to a callback are accepted, and not needed.
+    before wrapping the model in DDP. The head's first weights depend on `seed` alone, and a `bias` starts at
+    zero. The keywords that mbridge passes to a callback are accepted, and not needed.
     """
     if unknown := callback_arguments.keys() - {"pre_process", "post_process", "config", "hf_config"}:
         raise UsageError(f"attach_value_head() has no argument {', '.join(sorted(unknown))}")
@@ -167,4 +204,6 @@ def attach_value_head(model: Model, *, seed: int = 0, **callback_arguments: Any)
             head = ValueHead(language_model.config, getattr(old, "tp_group", None), like, seed)
             language_model.output_layer = head.train(old.training)
             language_model.compute_language_model_loss = _refuse_labels
+        if bias and language_model.post_process:
+            language_model.output_layer.add_bias()
     return model

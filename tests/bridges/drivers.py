@@ -6,6 +6,7 @@ import warnings
 import torch
 
 import mcompat
+from mcompat.selftest.model.drivers import DRIVERS, forward
 from mcompat.versions import installed
 from tests.support import models, processes
 
@@ -35,94 +36,11 @@ def start(tp=1, pp=1, vp=None, ep=1, etp=None, cp=1):
     )
 
 
-class MBridge:
-    def __init__(self, path, **fields):
-        from mbridge import AutoBridge
-
-        self.path, self.bridge = path, AutoBridge.from_pretrained(path, dtype=torch.float32)
-        self.bridge.set_extra_args(overlap_p2p_comm=False, **fields)
-
-    def build(self, hook=None, load=True):
-        callbacks = [hook] if hook else []
-        return self.bridge.get_model(self.path if load else None, bf16=False, post_model_creation_callbacks=callbacks)
-
-    def load(self, chunks):
-        self.bridge.load_weights(chunks, self.path)
-
-    def stream(self, chunks):
-        return self.bridge.export_weights(chunks)
-
-
-class MegatronBridge:
-    def __init__(self, path, **fields):
-        from megatron.bridge import AutoBridge
-
-        self.bridge, self.fields = AutoBridge.from_hf_pretrained(path), fields
-
-    def provider(self, load=True):
-        from megatron.core import parallel_state as state
-
-        provider = self.bridge.to_megatron_provider(load_weights=load)
-        fields = {
-            "tensor_model_parallel_size": state.get_tensor_model_parallel_world_size(),
-            "sequence_parallel": state.get_tensor_model_parallel_world_size() > 1,
-            "pipeline_model_parallel_size": state.get_pipeline_model_parallel_world_size(),
-            "virtual_pipeline_model_parallel_size": state.get_virtual_pipeline_model_parallel_world_size(),
-            "expert_model_parallel_size": state.get_expert_model_parallel_world_size(),
-            "expert_tensor_parallel_size": state.get_expert_tensor_parallel_world_size(),
-            "params_dtype": torch.float32,
-            "pipeline_dtype": torch.float32,
-            "bf16": False,
-        }
-        for name, value in {**fields, **self.fields}.items():
-            setattr(provider, name, value)
-        provider.finalize()
-        return provider
-
-    def build(self, hook=None, load=True):
-        provider = self.provider(load)
-        if hook:
-            provider.register_pre_wrap_hook(hook, prepend=True)
-        return provider.provide_distributed_model(wrap_with_ddp=False)
-
-    def load(self, chunks):
-        self.bridge.load_hf_weights(chunks)
-
-    def stream(self, chunks):
-        return self.bridge.export_hf_weights(chunks, show_progress=False)
-
-
-Driver = MBridge if BRIDGE == "mbridge" else MegatronBridge
+Driver = DRIVERS[BRIDGE]
 
 
 def export(driver, chunks):
     return [(name, weight.detach().clone()) for name, weight in driver.stream(chunks)]
-
-
-def forward(chunks, inputs):
-    """The output through Megatron's own schedule, with the vocabulary gathered; None before the last stage."""
-    from megatron.core import parallel_state, tensor_parallel
-    from megatron.core.pipeline_parallel import get_forward_backward_func
-
-    size, length = inputs["input_ids"].shape
-    positions = torch.arange(length, device=inputs["input_ids"].device).expand(size, length)
-    inputs = {"position_ids": positions, "attention_mask": None, **inputs}
-
-    def collect(output, non_loss_data):
-        return output if output.shape[-1] == 1 else tensor_parallel.gather_from_tensor_model_parallel_region(output)
-
-    with torch.no_grad():
-        outputs = get_forward_backward_func()(
-            forward_step_func=lambda _, model: (model(**inputs), collect),
-            data_iterator=[None] * len(chunks),
-            model=[chunk.eval() for chunk in chunks],
-            num_microbatches=parallel_state.get_pipeline_model_parallel_world_size(),
-            seq_length=length,
-            micro_batch_size=size,
-            forward_only=True,
-            collect_non_loss_data=True,
-        )
-    return outputs[0] if outputs else None
 
 
 def round_trip(checkpoint, hook=None, **layout):

@@ -12,7 +12,7 @@ ROWS = (
     "_settings",
     "versions",
     "engine",
-    "distcp",
+    "_together hf_folder distcp",
     "value_head weights",
     "patches",
     "_trigger",

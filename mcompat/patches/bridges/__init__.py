@@ -2,6 +2,7 @@
 
 FILES = (
     "optional_imports",
+    "mbridge_shards",
     "mbridge_strict_loading",
     "mbridge_tied_embeddings",
     "mbridge_local_layers",  # after strict loading, which has to see the translated names
@@ -15,6 +16,17 @@ FILES = (
     "head_dim",
     "router_normalization",
     "ignored_config",
+    "dense_layers",  # after the config is carried over
+    "mbridge_families",
+    "mbridge_prediction_layers",
+    "mbridge_vision_models",
+    "lora",
+    "padded_vocabulary",
+    "detached_export",
+    "critic_folders",
+    "save_without_modelopt",
+    "strict_saving",
+    "tied_stages",
     "qwen3_vl_local_layers",
     "qwen3_vl_vision_output",
     "qwen3_vl_merger",

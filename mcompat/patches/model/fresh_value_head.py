@@ -1,8 +1,8 @@
 """A policy's distributed checkpoint has no value head, so loading it into a critic fails on the missing key.
 
 With this patch, `dist_checkpointing.load` leaves a head from `mcompat.attach_value_head` as it is when the checkpoint
-has none. A framework's critic, whose `output_layer.weight` has one row, is loaded into the head; one with a bias is
-refused. Models without such a head are not affected. The patch stays for as long as the value head does.
+has none. A framework's critic, whose `output_layer.weight` has one row, is loaded into the head. A bias that the head
+lacks is refused. Models without such a head are not affected. The patch stays for as long as the value head does.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, wrap
 
-_HEAD = "output_layer.value_weight"
+_HEAD = ("output_layer.value_weight", "output_layer.value_bias")
 
 
 def _is_head(value: Any) -> bool:
@@ -33,14 +33,20 @@ def _fitted_to(checkpoint_dir: Any, state: Any) -> Any:
         return state
     stored = load_tensors_metadata(str(checkpoint_dir))
 
+    wanted = {value.key for value in nested_values(state) if _is_head(value)}
+
     def fit(value: Any) -> Any:
-        if not _is_head(value) or value.key in stored:
+        if not _is_head(value):
             return value
-        layer = value.key.removesuffix("value_weight")
-        if f"{layer}weight" in stored and stored[f"{layer}weight"].global_shape[0] == 1:
-            if f"{layer}bias" in stored:
-                refuse_bias(f"{layer}bias")
-            return dataclasses.replace(value, key=f"{layer}weight")
+        layer, _, part = value.key.rpartition("value_")
+        is_frameworks = f"{layer}weight" in stored and stored[f"{layer}weight"].global_shape[0] == 1
+        prefix = layer if is_frameworks and f"{layer}value_weight" not in stored else f"{layer}value_"
+        if f"{prefix}bias" in stored and f"{layer}value_bias" not in wanted:
+            refuse_bias(f"{prefix}bias")
+        if prefix + part in stored:
+            return value if prefix + part == value.key else dataclasses.replace(value, key=prefix + part)
+        if f"{prefix}weight" in stored:  # a head without a bias
+            return LocalNonpersistentObject(value.data.new_zeros(1))
         logging.getLogger("mcompat").info("%s has no value head; the model keeps its own", checkpoint_dir)
         return LocalNonpersistentObject(value.data)
 

@@ -26,4 +26,5 @@ def test_symptom(checkpoint):
 
 def test_other_constants_are_refused(checkpoint):
     error = run(error_of, logits, llama(checkpoint, {**LLAMA3, "high_freq_factor": 8.0}))
-    assert error.startswith("UnsupportedError: Llama with rope_scaling=")
+    assert error.startswith("UnsupportedError")
+    assert "high_freq_factor=4.0" in error

@@ -62,10 +62,16 @@ def attend_layout(query: Any, key: Any, value: Any, layout: Layout, rule: Rule) 
     return output if layout.padding is None else output.masked_fill(layout.padding, 0)
 
 
+def _window(module: Any, layout: Layout) -> tuple[int, int] | None:
+    """That of a bridge's local layer, if a sequence reaches it."""
+    window = getattr(module, "mcompat_window", None)
+    return window if window and max(slot.length for slot in layout.slots) > window[0] + 1 else None
+
+
 def _attend(module: Any, query: Any, key: Any, value: Any, layout: Layout, causal: bool) -> Any:
     scale, dropout = _scale_and_dropout(module)
     with _generator(module, dropout):
-        return attend_layout(query, key, value, layout, Rule(causal, scale, dropout))
+        return attend_layout(query, key, value, layout, Rule(causal, scale, dropout, _window(module, layout)))
 
 
 def packed(module: Any, query: Any, key: Any, value: Any, mask: Any, mask_type: Any, bias: Any, params: Any) -> Any:
@@ -128,6 +134,8 @@ def _masked(module: Any, query: Any, key: Any, value: Any, mask: Any, layout: La
             f"attention_mask has shape {tuple(mask.shape)}, but {layout.tokens} queries attend to {layout.total} keys"
         )
     if layout.group is not None:
+        if _window(module, layout):
+            refuse("a sliding window with an attention_mask of your own under context parallelism")
         key, value = context_parallel.gather(key, value, layout.group, layout.gathered_rows)
         mask = mask[..., layout.rows, :] if mask.shape[-2] == layout.total else mask
     scale, dropout = _scale_and_dropout(module)

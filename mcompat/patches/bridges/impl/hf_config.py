@@ -21,6 +21,7 @@ def config_of(auto_bridge: Any) -> Any:
 
 
 def text_config(config: Any) -> Any:
+    config = getattr(config, "thinker_config", None) or config
     return next(filter(None, (getattr(config, name, None) for name in _TEXT_CONFIGS)), config)
 
 

@@ -16,6 +16,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from mcompat import _settings
 from mcompat.patches.backend._targets import is_served
 from mcompat.patches.bridges.impl.stand_ins import needs
+from mcompat.patches.bridges.impl.window_attention import WindowAttention
 
 _TE_FEATURES = (
     *("fp8", "fp4", "tp_comm_overlap", "cpu_offloading", "use_te_activation_func"),
@@ -32,7 +33,7 @@ def takes_backend(settings: Mapping[str, Any]) -> bool:
     return is_served() and bool(lacks_local or _settings.read("MCOMPAT_BACKEND"))
 
 
-class CausalAttention(DotProductAttention):
+class CausalAttention(WindowAttention):
     """Stays causal whatever mask it is given.
 
     TransformerEngine ignores the mask of a causal layer, so the bridges and their callers pass padding masks of any

@@ -78,6 +78,7 @@ def convertible(bridge: Any, models: Any, path: str | None = None) -> list[Any]:
     declarations.reject_unmapped([name for name, absent in faults.items() if not absent])
     declarations.reject_missing(faults, path)
     if files is not None:
+        unused_weights.reject_other_head(present, files.load_one_hf_weight, bridge.hf_config)
         unused = unused_weights.find(present, taken, files.load_one_hf_weight)
         unused_weights.reject(_from_all_ranks(bridge, {name: [] for name in unused}), path, bridge.hf_config)
     declarations.report_partial_load(faults)

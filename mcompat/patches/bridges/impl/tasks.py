@@ -69,6 +69,7 @@ def _source_of(hf_pretrained: Any) -> Any:
 def reject_unused(tasks: Sequence[Any], hf_pretrained: Any) -> None:
     """Every stage has every task, so all agree."""
     if (source := _source_of(hf_pretrained)) is not None:
+        unused_weights.reject_other_head(source.get_all_keys(), hf_pretrained.state.__getitem__, hf_pretrained.config)
         taken = {name for task in tasks if not is_empty(task) for name in _weights_of(task)}
         unused = unused_weights.find(source.get_all_keys(), taken, hf_pretrained.state.__getitem__)
         unused_weights.reject(unused, getattr(hf_pretrained, "model_name_or_path", ""), hf_pretrained.config)

@@ -1,0 +1,41 @@
+"""No family in the bridge's registry is silently wrong, and each has the verdict that the docs give it."""
+
+import json
+
+import pytest
+
+from tests.bridges import families
+from tests.bridges.drivers import BRIDGE
+from tests.bridges.tiers import EACH_BRIDGE, NEWEST
+
+RECORDED = json.loads(families.RECORD.read_text())
+# mbridge is recorded on one core. On the others no family may be wrong.
+IS_RECORDED_ROW = families.row() in RECORDED
+OF_THE_RELEASE = (found for row, found in RECORDED.items() if row.startswith(families.release()))
+VERDICTS = RECORDED.get(families.row()) or next(OF_THE_RELEASE, {})
+IN_CI = {
+    "glm4_moe": EACH_BRIDGE,
+    "DeepseekV3ForCausalLM": EACH_BRIDGE,
+    "deepseek_v3": NEWEST,
+    "MistralForCausalLM": EACH_BRIDGE,
+}
+
+
+@pytest.mark.slow
+def test_the_record_has_the_whole_registry():
+    assert sorted(VERDICTS) == families.registered(), f"run `nox -s bridges_families` for {BRIDGE}"
+
+
+CASES = [
+    pytest.param(family, layout, marks=IN_CI[family] if family in IN_CI and layout == "one rank" else pytest.mark.slow)
+    for family, layouts in VERDICTS.items()
+    for layout in layouts
+]
+
+
+@pytest.mark.parametrize(("family", "layout"), CASES)
+def test_family(family, layout):
+    verdict, reason = families.verdicts(family, [layout])[layout]
+    assert verdict != families.WRONG, reason
+    if IS_RECORDED_ROW:
+        assert verdict == VERDICTS[family][layout][0], reason
