@@ -29,6 +29,9 @@ def _resolve(name: str, source: Extent) -> tuple[Any, str]:
     try:
         return getattr(importlib.import_module(_MOVED_MODULES.get(module, module)), attribute), name
     except (ImportError, AttributeError):
+        if name in allow_list.INTRODUCED and "CudaGraph" in attribute:
+            # Megatron-LM saves them among its arguments. A release without the enum has no such option to restore.
+            return lambda value: f"{attribute}({value})", name
         first = allow_list.INTRODUCED.get(name)
         refuse(f"Loading the {name} in {source}", why="it is not installed", since=first and "{}.{}".format(*first))
 
