@@ -30,6 +30,7 @@ from tests.support.processes import fresh
 _EVERYTHING = Selection(defaults=True, named=frozenset(patch.id for patch in PATCHES))
 # Wheels hold megatron.training only from 0.17.
 _ABSENT = () if find_spec("megatron.training") else ("megatron.training",)
+_ABSENT += () if find_spec("megatron.legacy") else ("megatron.legacy",)  # only in checkouts
 _ACTIONS = {
     decision.status.id: actions
     for decision in plan(PATCHES, _EVERYTHING, installed)

@@ -40,6 +40,22 @@ def stored_key(checkpoint: Checkpoint, key: str) -> str | None:
     return found[0] if found else None
 
 
+def _as_stored_generators(checkpoint: Checkpoint, entry: Any) -> Any:
+    """Megatron-LM saves its generators by pipeline and tensor rank, and from 0.20 by data-parallel rank too."""
+    shape, offset = tuple(entry.global_shape), tuple(entry.global_offset)
+    shared = dataclasses.replace(entry, global_shape=shape[:2], global_offset=offset[:2])
+    if len(shape) == 3 and shared.unique_key in checkpoint.keys:
+        return dataclasses.replace(shared, replica_id=offset[2])
+    if len(shape) == 2 and isinstance(entry.replica_id, int):
+        start = dataclasses.replace(entry, global_shape=(*shape, ""), global_offset=(*offset, 0)).unique_key
+        for ranks in (int(key.removeprefix(start)) for key in checkpoint.keys if key.startswith(start)):
+            replica, rank = divmod(entry.replica_id, ranks)
+            return dataclasses.replace(
+                entry, global_shape=(*shape, ranks), global_offset=(*offset, rank), replica_id=replica
+            )
+    return entry
+
+
 def with_stored_keys(checkpoint: Checkpoint, request: Any) -> Any:
     """A copy of a sharded state dictionary that uses the checkpoint's names."""
     from megatron.core.dist_checkpointing import mapping
@@ -52,6 +68,8 @@ def with_stored_keys(checkpoint: Checkpoint, request: Any) -> Any:
         if isinstance(value, mapping.ShardedTensor) and (key := stored_key(checkpoint, value.key)) and key != value.key:
             logging.getLogger("mcompat").debug("loading %s from %s", value.key, key)
             return dataclasses.replace(value, key=key)
+        if isinstance(value, mapping.ShardedObject) and value.key.endswith("rng_state"):
+            return value if value.unique_key in checkpoint.keys else _as_stored_generators(checkpoint, value)
         return value
 
     return dict_list_map_outplace(rename, request)
