@@ -60,7 +60,7 @@ def _parsed(path: Path) -> Any:
         except ValueError as error:
             raise UsageError(f"{path} is not JSON, and not named .yaml: {error}") from None
     try:
-        import yaml
+        import yaml  # type: ignore[import-untyped]
     except ImportError:
         raise UsageError(f"reading {path} needs PyYAML: pip install pyyaml") from None
     try:

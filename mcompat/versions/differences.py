@@ -99,6 +99,41 @@ _CORRECTED = _standing(
         "mla-tensor-parallel-gradients",
     ),
     Difference(
+        "attention-sink-norm",
+        ">=0.15,<0.21",
+        lambda job: job.softmax_type == "learnable" and job.tp > 1,
+        "The gradient norm counts the learnable softmax_offset of the first tensor-parallel rank alone.",
+        "attention-sink-norm",
+    ),
+    Difference(
+        "loss-of-gathered-logits",
+        "",
+        lambda job: job.tp > 1 and not job.parallel_output,
+        "With labels and gathered logits, the loss is too large by the log of the tensor-parallel size.",
+        "loss-of-gathered-logits",
+    ),
+    Difference(
+        "label-smoothing-by-rank",
+        "",
+        lambda job: job.tp > 1 and job.label_smoothing,
+        "Each tensor-parallel rank smooths the labels over its own part of the vocabulary, and gets another loss.",
+        "label-smoothing-whole-vocabulary",
+    ),
+    Difference(
+        "recompute-frozen-input",
+        "",
+        lambda job: job.recompute_granularity == "full",
+        "If the embedding is frozen, as under LoRA, fully recomputed layers get no gradient.",
+        "recompute-frozen-input",
+    ),
+    Difference(
+        "global-loss-absent",
+        "<0.15",
+        lambda job: "global_aux_loss" in job.balancing,
+        "global_aux_loss does not exist yet, and 0.14 trains without it. The job is refused.",
+        "global-aux-loss-absent",
+    ),
+    Difference(
         "empty-microbatch",
         "<0.15",
         lambda job: not job.calculate_per_token_loss,
@@ -310,6 +345,23 @@ _ALIGNED = _standing(
         "mtp-loss-weights",
     ),
     Difference(
+        "mtp-counts-padding",
+        ">=0.16,<0.20",
+        lambda job: (
+            job.mtp_num_layers and job.padding_mask and (job.router_losses or job.moe_router_enable_expert_bias)
+        ),
+        "The routers of multi-token prediction count padding as tokens: all of it to 0.17, and then one place a "
+        "sequence for each depth.",
+        "mtp-padding-mask",
+    ),
+    Difference(
+        "fused-loss-in-bf16",
+        "<0.20",
+        lambda job: job.cross_entropy_loss_fusion and job.cross_entropy_fusion_impl == "native" and not job.bf16,
+        "The fused cross-entropy rounds the gradient of fp32 and fp16 logits to bf16, by about 0.2%.",
+        "fused-loss-precision",
+    ),
+    Difference(
         "mla-mscale-old",
         "<0.14",
         lambda job: job.multi_latent_attention and job.rotary_scaling_factor > 1 and job.mscale != job.mscale_all_dim,
@@ -326,6 +378,13 @@ _ALIGNED = _standing(
         "mscale and mscale_all_dim default to 0.707, and later to 1.0 and 0.0; at the default rotary_scaling_factor "
         "the attention logits are 1.59 times as large.",
         "mla-default-scales",
+    ),
+    Difference(
+        "null-tokenizer-size",
+        "<0.18",
+        lambda job: job.tokenizer_type.lower() == "nulltokenizer",
+        "NullTokenizer(N) has N+1 tokens and ends a document with N; from 0.18 it has N, and ends one with N-1.",
+        "null-tokenizer-size",
     ),
 )
 
@@ -345,6 +404,14 @@ _REMAINING = (
         "Called without labels, the model adds no multi-token prediction loss; from 0.19 it makes the labels from "
         "its input.",
         "Pass labels if the prediction block should be trained.",
+    ),
+    Difference(
+        "mtp-position-copy",
+        ">=0.12",
+        lambda job: job.mtp_num_layers and job.pp > 1 and job.position_embedding_type == "learned_absolute",
+        "Under pipelining, multi-token prediction trains a copy of the learned positions that is not tied to the "
+        "first stage's, so each gets only part of the gradient, on 0.21 too.",
+        "Use rotary positions, or one pipeline stage.",
     ),
     Difference(
         "gated-delta-norm",

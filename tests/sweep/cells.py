@@ -119,6 +119,7 @@ EXTRAS = {
     "expert-groups": _moe(balancing="aux_loss"),
     "roomy-capacity": _moe(capacity=8.0),
 }
+_ALL = {**OPTIONS, **EXTRAS, "fused-loss": {}, "distributed-activations": {"recompute": "uniform"}}
 
 
 def _is_meaningful(cell):
@@ -136,12 +137,12 @@ def cell(*names):
     """The cell with these options, or None if they contradict each other or need too many ranks."""
     settings = {}
     for name in names:
-        for key, value in {**OPTIONS, **EXTRAS}[name].items():
+        for key, value in _ALL[name].items():
             if settings.setdefault(key, value) != value:
                 return None
     if settings.get("moe") and settings.get("tp", 1) > 1:
         settings["sp"] = True  # Megatron demands it
-    made = Cell(**settings, extras=frozenset(EXTRAS.keys() & names), name="+".join(names) or "plain")
+    made = Cell(**settings, extras=frozenset(names).difference(OPTIONS), name="+".join(names) or "plain")
     return made if _is_meaningful(made) else None
 
 
@@ -169,6 +170,13 @@ def every_cell():
         *itertools.product(("sp", "cp", "dp"), side_losses, ["per-token"], ["uneven-mask"]),
         *itertools.product(("cp", "pp"), ["mtp"], ("packed", "packed-with-gaps", "tied", "empty-mask")),
         ("empty-mask", "three-values", "cp"),
+        ("pp", "mtp", "learned-positions"),
+        ("pp", "mtp", "tied", "overlap"),
+        ("mtp", "padding-mask"),
+        ("sp", "mtp", "padding-mask"),
+        ("tp", "fused-loss"),
+        ("pp", "ep", "dense-first"),
+        ("pp", "ep", "dense-first", "distributed-optimizer"),
         *_mixed(40),
     ]
     return list(dict.fromkeys(filter(None, itertools.starmap(cell, combinations))))

@@ -38,6 +38,11 @@ class Failure(NamedTuple):
     message: str
 
 
+def compiles(cell):
+    """From 0.17, Megatron builds a C++ extension the first time that it recomputes a norm."""
+    return cell.recompute == "modules" and matches(">=0.17")
+
+
 def _attempt(cell):
     try:
         with said() as messages:
@@ -60,7 +65,7 @@ def _serve(cells, folder, numerics, skip):
     mcompat.apply(numerics=numerics, skip=skip)
     step.initialize(cells[0])
     for index, cell in enumerate(cells):
-        faulthandler.dump_traceback_later(_PATIENCE, exit=True)
+        faulthandler.dump_traceback_later(_PATIENCE * (8 if compiles(cell) else 1), exit=True)
         result, path = _attempt(cell), folder / f"{index}-{torch.distributed.get_rank()}"
         path.write_bytes(pickle.dumps(result))
         path.rename(f"{path}.done")
@@ -143,4 +148,6 @@ def expected_outcome(cell):
         return "refused"
     if cell.has("padding-mask") and matches("<0.16"):
         return "refused" if cell.pp == 1 else "fails"  # an argument of the call, which a later stage never gets to make
+    if cell.mtp and cell.pp > 1 and cell.has("learned-positions"):
+        return "wrong"  # the table's mtp-position-copy, which 0.21 has too
     return "agrees"

@@ -107,6 +107,8 @@ def configure(cell):
         overlap_p2p_comm=overlaps_sends,
         batch_p2p_comm=not overlaps_sends,
         deallocate_pipeline_outputs=overlaps_sends,
+        cross_entropy_loss_fusion=cell.has("fused-loss"),
+        distribute_saved_activations=cell.has("distributed-activations"),
         calculate_per_token_loss=cell.loss == "per-token",
         perform_initialization=cell.initialized,
         finalize_model_grads_func=finalize_model_grads,

@@ -9,6 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, wrap
+from mcompat.patches._declare import on
+from mcompat.patches.training import null_tokenizer
+from mcompat.versions.table import CORE
 
 
 def tell_after(original: Function) -> Function:
@@ -21,15 +24,34 @@ def tell_after(original: Function) -> Function:
     return __init__
 
 
+def tell_of_the_tokenizer(original: Function) -> Function:
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        from mcompat.patches.config.impl import telling
+
+        original(*args, **kwargs)
+        telling.of_options({"tokenizer_type": "NullTokenizer"})
+
+    return __init__
+
+
+_MODELS = (
+    "megatron.core.models.common.language_module.language_module:LanguageModule",
+    "megatron.core.transformer.transformer_block:TransformerBlock",
+)
 PATCH = Patch(
     id="warn-of-differences",
     symptom="The same job gives other numbers on another release, with no message",
     when={"megatron-core": ">=0.11"},
     actions=[
-        wrap(f"megatron.core.{target}.__init__", tell_after, needed=has_parameter("config"))
-        for target in (
-            "models.common.language_module.language_module:LanguageModule",
-            "transformer.transformer_block:TransformerBlock",
-        )
+        *(wrap(f"{target}.__init__", tell_after, needed=has_parameter("config")) for target in _MODELS),
+        *(
+            wrap(
+                action.target,
+                tell_of_the_tokenizer,
+                needed=has_parameter("vocab_size"),
+                when=on(f"<0.18,{action.when[CORE]}"),
+            )
+            for action in null_tokenizer.PATCH.actions
+        ),
     ],
 )

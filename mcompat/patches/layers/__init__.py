@@ -16,4 +16,7 @@ FILES = (
     "latent_gradients",
     "cp_comm_list",
     "latent_defaults",
+    "cross_entropy",
+    "attention_sinks",
+    "fused_loss_precision",
 )

@@ -1,7 +1,7 @@
 """To 0.16, `fp32_residual_connection` is accepted, and the first layer rounds the residual stream to half precision.
 
-Each branch is added in fp32, and `pipeline_dtype` becomes fp32, as on 0.17. On every release torch's norms reject the
-fp32 stream; they take it in their weights' type, as TransformerEngine's do.
+Each branch is added in fp32, and `pipeline_dtype` becomes fp32, as on 0.17. torch's norms reject the fp32 stream, and
+to 0.20 so do TransformerEngine's that are fused into a linear layer; they get it in their weights' type.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from mcompat.patches._declare import on
 
 ID = "fp32-residual"
 NAME = "fp32_residual_connection"
+LAYER = "megatron.core.transformer.transformer_layer:TransformerLayer.__init__"
 
 
 def _add_in_fp32(choose: Function, *options: Any) -> Function:
@@ -54,17 +55,29 @@ def widen_the_sends(original: Function) -> Function:
     return __post_init__
 
 
-def _to_weight_type(norm: Any, inputs: tuple[Any, ...]) -> Any:
+def _to_type(dtype: Any, norm: Any, inputs: tuple[Any, ...]) -> Any:
     import torch
 
-    return inputs if torch.is_autocast_enabled() else (inputs[0].to(norm.weight.dtype), *inputs[1:])
+    dtype = norm.weight.dtype if hasattr(norm, "weight") else dtype
+    return inputs if torch.is_autocast_enabled() else (inputs[0].to(dtype), *inputs[1:])
+
+
+def narrow_for_fused_norms(original: Function) -> Function:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.config.fp32_residual_connection:
+            for norm in (self.input_layernorm, self.pre_mlp_layernorm):
+                if type(norm).__name__ == "IdentityOp":  # stands where the next linear layer has the norm inside it
+                    norm.register_forward_pre_hook(functools.partial(_to_type, self.config.params_dtype))
+
+    return __init__
 
 
 def narrow_the_input(original: Function) -> Function:
     def __new__(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
         norm = original(cls, config, *args, **kwargs)
         if config.fp32_residual_connection:
-            norm.register_forward_pre_hook(_to_weight_type)
+            norm.register_forward_pre_hook(functools.partial(_to_type, config.params_dtype))
         return norm
 
     return __new__
@@ -76,12 +89,8 @@ PATCH = Patch(
     when=on(">=0.11"),
     kind="correction",
     actions=[
-        wrap(
-            "megatron.core.transformer.transformer_layer:TransformerLayer.__init__",
-            widen_the_stream,
-            needed=mentions("mlp_bda"),
-            when=on("<0.17"),
-        ),
+        wrap(LAYER, narrow_for_fused_norms, needed=mentions("pre_mlp_layernorm"), when=on("<0.21")),
+        wrap(LAYER, widen_the_stream, needed=mentions("mlp_bda"), when=on("<0.17")),
         wrap(
             "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
             widen_the_sends,

@@ -11,4 +11,6 @@ FILES = (
     "without_labels",
     "without_te",
     "default_weight",
+    "padding_mask",
+    "unused_output_weight",
 )

@@ -8,4 +8,5 @@ FILES = (
     "overrides",
     "twin_groups",
     "offload_fp32",
+    "dense_stage",
 )

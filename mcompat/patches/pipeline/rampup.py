@@ -29,8 +29,8 @@ def follow_the_ramp(original: Function) -> Function:
 
         from mcompat.patches.pipeline.impl.ramp import Ramp
 
-        sizes = (given[f"{name}_size"] for name in ("global_batch", "micro_batch", "data_parallel"))
-        ramp = Ramp(given[NAME], *sizes, rounds=given.get("decrease_batch_size_if_needed", False))
+        full, micro, replicas = (given[f"{name}_size"] for name in ("global_batch", "micro_batch", "data_parallel"))
+        ramp = Ramp(given[NAME], full, micro, replicas, rounds=given.get("decrease_batch_size_if_needed", False))
         given[NAME] = None
         result = original(*call.args, **call.kwargs)
         module._GLOBAL_NUM_MICROBATCHES_CALCULATOR = ramp

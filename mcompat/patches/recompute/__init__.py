@@ -5,4 +5,5 @@ FILES = (
     "modules",
     "uneven_chunks",
     "without_te",
+    "frozen_input",
 )

@@ -3,7 +3,6 @@
 import pytest
 
 from mcompat.patches.manifest import PATCHES
-from mcompat.versions import matches
 from tests.sweep.cells import cell
 from tests.sweep.run import sweep
 
@@ -22,6 +21,12 @@ FAULTS = [
     ("local-attention-mtp", "mtp+packed-with-gaps", 16, 19, "wrong"),
     ("mtp-recompute", "mtp+packed+recompute-uniform", 16, 18, "fails"),
     ("mtp-recompute", "mtp+recompute-uneven", 14, 21, "fails"),
+    ("mtp-recompute", "mtp+recompute-block", 14, 15, "fails"),
+    ("mtp-recompute", "tp+mtp+distributed-activations", 14, 21, "fails"),
+    ("mtp-unused-output-weight", "pp+mtp+tied+overlap", 12, 15, "fails"),
+    ("mtp-padding-mask", "sp+mtp+padding-mask+recompute-uniform", 16, 17, "wrong"),
+    ("mtp-padding-mask", "sp+mtp+padding-mask+recompute-uniform", 18, 19, "wrong"),
+    ("fused-loss-precision", "fused-loss", 11, 19, "wrong"),
     ("recompute-uneven-chunks", "recompute-uneven", 11, 16, "fails"),
     ("recompute-without-te", "recompute-modules", 13, 19, "fails"),
     ("moe-capacity-above-tokens", "roomy-capacity", 11, 15, "fails"),
@@ -42,8 +47,17 @@ FAULTS = [
 def cases():
     """CI takes the last release that has each fault."""
     for patch, name, first, last, symptom in FAULTS:
-        marks = [pytest.mark.core(f">=0.{first},<0.{last + 1}"), *[pytest.mark.slow] * matches(f"<0.{last}")]
+        in_ci = 16 if "modules" in name else last  # later releases would compile an extension
+        marks = [pytest.mark.core(f">=0.{first},<0.{last + 1}"), pytest.mark.ci(f"0.{in_ci}")]
         yield pytest.param(patch, cell(*name.split("+")), symptom, id=f"{patch}:{name}", marks=marks)
+
+
+@pytest.mark.core("<0.14")
+@pytest.mark.ci("0.11")
+def test_a_stage_without_experts_joins_their_gradient_norm():
+    """Without the patch these hang."""
+    cells = [cell("pp", "ep", "dense-first", "clip", *more) for more in ((), ["distributed-optimizer"])]
+    assert [verdict[:2] for verdict in sweep(cells).values() if verdict.outcome != "agrees"] == []
 
 
 @pytest.mark.core(">=0.14,<0.15")

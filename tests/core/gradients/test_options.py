@@ -206,3 +206,17 @@ def latent_scales(numerics=None):
 @pytest.mark.core("<0.15")  # 0.14 confirms the values
 def test_latent_attention_gets_the_newer_defaults():
     assert patched(latent_scales, "0.21") == [(1.0, 0.0), (0.707, 0.0)]
+
+
+def above_a_frozen_embedding(**fields):
+    models.initialize()
+    model = models.gpt(models.config(**fields))
+    model.embedding.requires_grad_(False)
+    model(**models.batch()).square().sum().backward()
+    return model.decoder.layers[0].mlp.linear_fc1.weight.grad
+
+
+def test_recomputed_layers_learn_above_a_frozen_embedding():
+    fields = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    assert torch.equal(patched(above_a_frozen_embedding, **fields), stock(above_a_frozen_embedding))
+    assert stock(above_a_frozen_embedding, **fields) is None

@@ -84,12 +84,26 @@ def routes():
 
 @example("empty-microbatch")
 @example("expert-gradient-average")
+@example("stage-without-experts")
+@example("mtp-unused-output-weight")
+@example("loss-of-gathered-logits")
+@example("label-smoothing-whole-vocabulary")
 def a_step():
     return training.step(*training.wrap(models.gpt(models.config(num_layers=1))))
 
 
 @example("padding-mask-later-stages")
+@example("attention-sink-norm")
+@example("mtp-padding-mask")
+@example("recompute-frozen-input")
 @example("recompute-uneven-chunks", recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
 @example("recompute-without-te", recompute_granularity="selective", recompute_modules=["layernorm"])
 def logits(**fields):
     return models.gpt(models.config(num_layers=1, **fields))(**models.batch(1))
+
+
+@example("fused-loss-precision")
+def fused_losses():
+    return training.next_token_losses(
+        models.gpt(models.config(num_layers=1, cross_entropy_loss_fusion=True)), models.batch(1)
+    )

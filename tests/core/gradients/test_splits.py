@@ -6,7 +6,7 @@ import torch
 import mcompat
 from mcompat.selftest.weights import shards
 from mcompat.versions import matches
-from tests.support import models
+from tests.support import models, training
 from tests.support.examples import example
 from tests.support.notices import said
 from tests.support.processes import patched, stock
@@ -95,6 +95,51 @@ def test_an_output_gate_with_fewer_key_value_heads_than_ranks():
     if matches("<0.17"):
         with pytest.raises(RuntimeError, match="is invalid for input of size"):
             stock(gradients, gated_gpt, 2, ranks=2)
+
+
+def loss_errors():
+    """Against torch's cross-entropy: of smoothed labels' loss and gradient, and of the loss of gathered logits."""
+    from megatron.core import tensor_parallel
+
+    models.initialize(tensor_model_parallel_size=2)
+    rank, size, batch = torch.distributed.get_rank(), models.VOCABULARY, models.batch()
+    labels = batch["input_ids"]
+    whole = torch.randn(*labels.shape, size, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    right = torch.nn.functional.cross_entropy(
+        whole.mT, labels, reduction="none", label_smoothing=0.1 * size / (size - 1)
+    )
+    mine = whole.detach().chunk(2, -1)[rank].clone().requires_grad_()
+    loss = tensor_parallel.vocab_parallel_cross_entropy(mine * 1, labels, 0.1)
+    (right.sum() + loss.sum()).backward()
+    pairs = [(loss, right), (mine.grad, whole.grad.chunk(2, -1)[rank])]
+    gathering, split = models.gpt(parallel_output=False), models.gpt()
+    losses = [model(**batch, labels=labels) for model in (gathering, split)]
+    sum(losses).sum().backward()
+    pairs += [losses, [model.output_layer.weight.grad for model in (gathering, split)]]
+    return [bool((got - want).abs().max() > 1e-5) for got, want in pairs]
+
+
+def test_cross_entropy_under_tensor_parallelism():
+    assert patched(loss_errors, ranks=2) == [[False] * 4] * 2
+    assert stock(loss_errors, ranks=2) == [[True] * 4] * 2
+
+
+def norm_of_the_sinks(ranks):
+    models.initialize(tensor_model_parallel_size=ranks)
+    model = models.gpt(models.config(softmax_type="learnable"))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("softmax_offset" in name)
+    ddp, optimizer = training.wrap(model)
+    training.next_token_losses(ddp, models.batch()).sum().backward()
+    return float(optimizer.step()[1])
+
+
+@pytest.mark.core(">=0.15")
+@pytest.mark.ci("0.15", "0.20")
+def test_the_gradient_norm_counts_every_ranks_attention_sinks():
+    right = pytest.approx(stock(norm_of_the_sinks, 1), rel=1e-5)
+    assert patched(norm_of_the_sinks, 2, ranks=2)[0] == right
+    assert (stock(norm_of_the_sinks, 2, ranks=2)[0] == right) == matches(">=0.21")
 
 
 def _communicator(**fields):

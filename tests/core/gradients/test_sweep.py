@@ -8,7 +8,7 @@ import pytest
 from mcompat.versions import installed
 from tests.support.processes import fresh, stock
 from tests.sweep.cells import every_cell
-from tests.sweep.run import by_layout, depends_on_layout, expected_outcome, sweep
+from tests.sweep.run import by_layout, compiles, depends_on_layout, expected_outcome, sweep
 
 RELEASE = installed("megatron-core").version
 
@@ -20,7 +20,7 @@ def surprises(verdicts):
 def test_a_seeded_slice():
     """The fullest cells of one layout of two ranks. Each release draws its own."""
     group = random.Random(RELEASE).choice([group for group in by_layout(every_cell()) if group[0].ranks == 2])
-    runnable = [cell for cell in group if expected_outcome(cell) == "agrees"]
+    runnable = [cell for cell in group if expected_outcome(cell) == "agrees" and not compiles(cell)]
     assert surprises(sweep(sorted(runnable, key=lambda cell: cell.name.count("+"))[-5:], numerics="0.21")) == {}
 
 

@@ -54,6 +54,20 @@ def test_the_newest_release_is_told_of_its_own_dependence_on_the_layout():
     assert patched(told, {}, {}, **fields) == ({}, 0)
 
 
+def told_of_the_tokenizer(numerics):
+    from megatron.core.tokenizers.text.libraries.null_tokenizer import NullTokenizer
+
+    mcompat.apply(numerics=numerics)
+    with said() as messages:
+        NullTokenizer(8)
+    return [message.split()[1] for message in messages]
+
+
+@pytest.mark.core(">=0.15,<0.18")
+def test_the_null_tokenizer_is_told_of_when_it_is_built():
+    assert [patched(told_of_the_tokenizer, numerics) for numerics in ("none", "0.21")] == [["null-tokenizer-size"], []]
+
+
 def under_a_framework_that_guards_the_count(skip):
     """Frameworks guard the division themselves. The gradients of an empty mask and of an uneven one."""
     from megatron.core.models.gpt import gpt_model

@@ -41,7 +41,7 @@ def _unremoved(job: Job) -> list[Difference]:
     return [row for row in rows if states.get(row.patch or "") not in ("applied", "pending", "not-needed")]
 
 
-def _warn(options: dict[str, Any]) -> list[Difference]:
+def of_options(options: dict[str, Any]) -> list[Difference]:
     job, found = Job(options), installed(CORE)
     rows = _unremoved(job)
     for row in rows:
@@ -61,7 +61,7 @@ class _Watcher:
     def __call__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_compiling() or not (model.training and torch.is_grad_enabled()):
             return
-        tokens = args[0] if args else kwargs.get("input_ids")
+        tokens: Any = args[0] if args else kwargs.get("input_ids")
         call = {
             "micro_batch_size": len(tokens) if torch.is_tensor(tokens) else 1,
             "padding_mask": kwargs.get("padding_mask") is not None,
@@ -70,11 +70,11 @@ class _Watcher:
         }
         if (kind := tuple(call.values())) not in self.seen:
             self.seen.add(kind)
-            _warn(self.options | call)
+            of_options(self.options | call)
 
 
 def of_model(model: Any) -> None:
     options = _options(model.config)
-    told = _warn(options)
+    told = of_options(options)
     if hasattr(model, "compute_language_model_loss") and _unremoved(Job(options | _ANY_CALL)) != told:
         model.register_forward_pre_hook(_Watcher(options), with_kwargs=True)

@@ -10,7 +10,7 @@ from megatron.core.num_microbatches_calculator import NumMicroBatchesCalculator
 from mcompat.errors import UsageError
 
 
-class Ramp(NumMicroBatchesCalculator):  # type: ignore[misc]
+class Ramp(NumMicroBatchesCalculator):
     def __init__(self, ramp: Sequence[Any], full: int, micro_batch_size: int, replicas: int, rounds: bool) -> None:
         super().__init__()
         try:
