@@ -15,16 +15,17 @@ def moe_metrics(**arguments):
     from megatron.core.transformer.moe import moe_utils
 
     models.initialize()
+    moe_utils.clear_aux_losses_tracker()
     for layer, loss in ((1, 1.0), (2, 3.0)):
         moe_utils.save_to_aux_losses_tracker("z_loss", torch.tensor(loss), layer, 2)
     totals = {}
 
     class Writer:
         def add_scalar(self, name, value, iteration):
-            totals.setdefault("written", float(value))
+            totals.setdefault(name, float(value))
 
     moe_utils.track_moe_metrics(1.0, 0, Writer(), **arguments, **({"num_layers": 2} if matches(">=0.12") else {}))
-    return totals["written"]
+    return totals["z_loss"]
 
 
 @pytest.mark.core("<0.20")
