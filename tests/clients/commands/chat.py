@@ -47,6 +47,7 @@ def save_model(folder):
     words.add_special_tokens(list(SPECIAL[:3]))
     words.save(str(folder / "tokenizer.json"))
     tokenizer = {"pad_token": SPECIAL[0], "eos_token": SPECIAL[2], "chat_template": TEMPLATE}
+    tokenizer["model_input_names"] = ["input_ids", "attention_mask"]
     (folder / "tokenizer_config.json").write_text(
         json.dumps({**tokenizer, "tokenizer_class": "PreTrainedTokenizerFast"})
     )
