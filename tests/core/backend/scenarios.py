@@ -20,7 +20,7 @@ LATENT |= {"mscale": 1.0, "mscale_all_dim": 1.0}
 FUSIONS = {"apply_rope_fusion": True, "bias_activation_fusion": True, "moe_permute_fusion": True}
 TE_LOSS = {"cross_entropy_loss_fusion": True, "cross_entropy_fusion_impl": "te"}
 _CAPACITY = {"moe_expert_capacity_factor": 0.75, "moe_pad_expert_input_to_capacity": True}
-_RECOMPUTED = ["core_attn", "layernorm", "moe_act"]
+_RECOMPUTED = ["core_attn", "layernorm", "moe_act"]  # from 0.17 Megatron compiles a C++ extension for these
 _MODELS = {
     "gpt": ("", {"add_bias_linear": True}),
     "dense": ("", QWEN),
@@ -35,7 +35,7 @@ _MODELS = {
     "fused": (">=0.13", {**GROUPED, **FUSIONS, **TE_LOSS}),
     "gathered": ("", {**GROUPED, "moe_permute_fusion": True, "moe_token_dispatcher_type": "allgather"}),
     "capacity": ("", {**GROUPED, **_CAPACITY, "moe_permute_fusion": True}),
-    "selective": (">=0.12", {**GROUPED, "recompute_granularity": "selective", "recompute_modules": _RECOMPUTED}),
+    "selective": (">=0.12,<0.17", {**GROUPED, "recompute_granularity": "selective", "recompute_modules": _RECOMPUTED}),
     "fused-router": (">=0.14", {**GROUPED, "moe_router_fusion": True, "moe_aux_loss_coeff": 0.1}),
     "te-activation": (">=0.15", {**QWEN, "use_te_activation_func": True}),
     "latent": ("", LATENT),
