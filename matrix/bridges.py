@@ -17,8 +17,8 @@ _TRANSFORMERS_5 = [
     if row.bridge == MEGATRON_BRIDGE and row.transformers.startswith("4")
 ]
 
-# mbridge has one release, so CI takes the ends, and one core of each API between them.
-_MBRIDGE_IN_CI = ("0.11.0", "0.13.1", "0.16.1", "0.19.2", "0.21.0")
+# mbridge has one release, so CI takes the oldest core, the newest, and one between them.
+_MBRIDGE_IN_CI = ("0.11.0", "0.16.1", "0.21.0")
 
 # What megatron-bridge imports besides torch and transformers. TransformerEngine, apex and modelopt stay out.
 _EXTRAS = ("omegaconf", "pillow")

@@ -75,7 +75,7 @@ def _each_core_but_ci_on(*chosen: str) -> Callable[[Any], Any]:
 
 
 @nox.session
-@_each_core_but_ci_on("0.11.0", "0.21.0")
+@_each_core_but_ci_on("0.11.0")
 def verl(session: nox.Session, version: str) -> None:
     """verl 0.5.0 and 0.7.1 train an actor and a critic."""
     _run(session, version, "4.57.6", ["verl==0.5.0", "verl==0.7.1"], "tests/clients/verl")

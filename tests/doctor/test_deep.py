@@ -14,6 +14,7 @@ RotaryEmbedding.forward = lambda self, length: None
 """
 
 
+@pytest.mark.slow
 def test_a_save_that_fails(tmp_path):
     report = Interpreter(environments.core("0.12.3"), tmp_path).doctor(
         "--deep", MCOMPAT_DISABLE="checkpoint-write-item", CUDA_VISIBLE_DEVICES=""

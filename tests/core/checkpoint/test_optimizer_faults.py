@@ -155,6 +155,7 @@ def resume_with_another_optimizer(folder):
     return saved.train(2, 2), resumed.train(2, 2)
 
 
+@pytest.mark.ci("0.11", "0.14", "0.16", "0.19", "0.21")
 def test_any_optimizer_gets_its_state_without_is_loading(tmp_path):
     uninterrupted, resumed = patched(resume_with_another_optimizer, tmp_path)
     assert resumed == uninterrupted

@@ -11,8 +11,11 @@ from tests.checkpoints.job import Job
 from tests.checkpoints.scenarios import SCENARIOS
 from tests.support.processes import patched, stock
 
-QUICK = ("plain", "distributed-bf16-moe-critic", "distributed-unstepped", "plain-without-is-loading", "buckets-to-one")
+QUICK = ("distributed-bf16-moe-critic", "plain-without-is-loading")
 ON_SOME = {
+    "plain": ("0.13", "0.19"),  # the `checkpoints` session has it on four more
+    "distributed-unstepped": ("0.11", "0.14", "0.16", "0.21"),
+    "buckets-to-one": ("0.11", "0.15", "0.18", "0.20"),
     "pipeline": ("0.11", "0.12"),
     "remainders-gathered": ("0.12", "0.21"),
     "remainders-in-buckets-to-torch": ("0.14", "0.20"),
@@ -54,6 +57,7 @@ def test_a_checkpoint_written_without_mcompat_on_old_torch_and_numpy_resumes(nam
     assert resumed["losses"] == pytest.approx(expected["losses"], rel=2e-3 if here.bf16 else 1e-5)
 
 
+@pytest.mark.ci("0.11", "0.14", "0.16", "0.19", "0.21")
 def test_what_mcompat_writes_loads_without_it(tmp_path):
     fused = Job(fused=True, bf16=True)
     expected = save(fused, tmp_path)["before"]

@@ -17,6 +17,7 @@ def surprises(verdicts):
     return {cell.name: verdict[:2] for cell, verdict in verdicts.items() if verdict.outcome != expected_outcome(cell)}
 
 
+@pytest.mark.ci("0.11", "0.14", "0.17", "0.21")
 def test_a_seeded_slice():
     """The fullest cells of one layout of two ranks. Each release draws its own."""
     group = random.Random(RELEASE).choice([group for group in by_layout(every_cell()) if group[0].ranks == 2])

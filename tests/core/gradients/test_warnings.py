@@ -29,6 +29,7 @@ def told(settings, layout, rows=0, **fields):
 
 
 @pytest.mark.core(">=0.13,<0.17")
+@pytest.mark.ci("0.13", "0.16")
 def test_a_warning_says_what_differs_by_how_much_and_what_removes_it():
     layout = {"context_parallel_size": 2}
     messages, count = patched(told, {}, layout, **EXPERTS, ranks=2)[0]

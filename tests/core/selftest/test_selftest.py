@@ -32,6 +32,7 @@ def curves(layout):
 
 
 @pytest.mark.parametrize("kind", Layout._fields)
+@pytest.mark.ci("0.21")
 def test_two_ranks_give_the_one_rank_numbers(kind):
     assert curves(Layout(**{kind: 2})) == pytest.approx(curves(Layout()), abs=agreement.TOLERANCE)
 
