@@ -29,7 +29,7 @@ def _saved(family):
     " mbridge-shards mbridge-padded-vocabulary mbridge-detached-export mbridge-critic-folders mbridge-strict-saving"
     " megatron-bridge-padded-vocabulary megatron-bridge-detached-export megatron-bridge-critic-folders"
     " megatron-bridge-strict-saving megatron-bridge-save-without-modelopt megatron-bridge-tied-stages"
-    " megatron-bridge-dense-layers",
+    " megatron-bridge-dense-layers megatron-bridge-rope-override",
     "llama",
 )
 def logits_and_export(family):

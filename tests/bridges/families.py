@@ -57,6 +57,7 @@ _NEEDED = {
     "glm4_moe qwen3_moe": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
     "nemotron_h": {"n_groups": 2},
+    "gemma4_text": {"global_head_dim": 16},
     "olmoe": {"num_key_value_heads": 4},
     "ministral3 mistral": {"head_dim": 16},
     "qwen2_5_vl_text qwen2_5_omni_text": {"rope_scaling": {**_MROPE, "mrope_section": [2, 1, 1]}},
@@ -97,19 +98,16 @@ def model_class(family):
 
 def _tiny_fields(default):
     accepted = inspect.signature(type(default).__init__).parameters
-    fields = {
-        name: size for name, size in _SIZE_OF.items() if name in accepted and getattr(default, name, 0) is not None
-    }
-    for name in ("num_key_value_heads", "n_group", "topk_group"):
-        if name in accepted and getattr(default, name, None) == 1:
-            fields[name] = 1 if name != "num_key_value_heads" else 2
+    values, fields = vars(default), {}
     for name in accepted:
-        value = getattr(default, name, None)
-        if isinstance(value, transformers.PretrainedConfig):
+        value, size = values.get(name, 0), _SIZE_OF.get(name)
+        if size and value is not None and not (value == 1 and "group" in name):
+            fields[name] = [size] * len(value) if isinstance(value, (list, tuple)) else size
+        elif isinstance(value, transformers.PretrainedConfig):
             fields[name] = {"model_type": value.model_type, **_tiny_fields(value)}
-        elif re.search("token_(id|index)$", name) and value is not None and (isinstance(value, list) or value > 127):
+        elif re.search("token_(id|index)$", name) and value and (isinstance(value, list) or value > 127):
             fields[name] = 200 + len(fields)
-    if "sliding_window" in accepted and getattr(default, "sliding_window", None):
+    if "sliding_window" in accepted and values.get("sliding_window"):
         fields["sliding_window"] = 8
     if default.model_type == "siglip_vision_model":
         fields["vision_use_head"] = False  # as in every Gemma 3

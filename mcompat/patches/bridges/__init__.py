@@ -13,6 +13,7 @@ FILES = (
     "local_layers",
     "tied_critic",
     "rope_theta",
+    "rope_override",
     "head_dim",
     "router_normalization",
     "ignored_config",

@@ -4,6 +4,7 @@
 - `LoRAMerge` raises under tensor parallelism before 0.4, and on 0.4 gathers experts' adapters over the wrong ranks.
 - On 0.2 a model with adapters cannot be exported or saved. Its weights now come out merged, as on later releases.
 - `export_adapter_weights` is added to 0.2, for plain LoRA, and `save_hf_adapter` to 0.2 and 0.3.
+- 0.2's `CanonicalLoRA` does not interleave queries, keys and values as Megatron does, and is refused for them.
 
 It can go when the bridge tells the mocks from classes, and 0.5 is the oldest release.
 """
@@ -12,7 +13,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Journal, Patch, add, custom, has_parameter, mentions, wrap
+from mcompat.engine import Function, Journal, Patch, add, custom, has_parameter, mentions, refuse, wrap
 from mcompat.engine.actions import load
 from mcompat.patches.bridges._targets import AUTO_BRIDGE, MEGATRON_BRIDGE, MODEL_BRIDGE, megatron_bridge
 
@@ -62,6 +63,16 @@ def export_merged(original: Function) -> Function:
     return stream_weights_megatron_to_hf
 
 
+def refuse_wrong_rows(original: Function) -> Function:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.to_wrap.config.num_query_groups > self.to_wrap.config.tensor_model_parallel_size:
+            why = "the adapters' outputs would be added to the wrong heads"
+            refuse("CanonicalLoRA on queries, keys and values", since="0.3", why=why, package="megatron-bridge")
+        return original(self, *args, **kwargs)
+
+    return forward
+
+
 PATCH = Patch(
     id="megatron-bridge-lora",
     symptom="TypeError: isinstance() arg 2 must be a type, a tuple of types, or a union",
@@ -79,6 +90,12 @@ PATCH = Patch(
             f"{MODEL_BRIDGE}.stream_weights_megatron_to_hf",
             export_merged,
             confirm=has_parameter("conversion_tasks"),
+            when=megatron_bridge("<0.3"),
+        ),
+        wrap(
+            f"{_PEFT}.canonical_lora:LoRALinearSplitQKV.forward",
+            refuse_wrong_rows,
+            confirm=mentions("base_linear_forward"),
             when=megatron_bridge("<0.3"),
         ),
         add(

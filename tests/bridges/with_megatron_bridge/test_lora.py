@@ -6,7 +6,7 @@ import transformers
 
 import mcompat
 from mcompat.versions import installed, matches
-from tests.bridges.drivers import Driver, export, forward, run, start
+from tests.bridges.drivers import Driver, error_of, export, forward, run, start
 from tests.bridges.test_saving import weights_in
 from tests.support import processes
 
@@ -116,3 +116,17 @@ if installed("peft"):
         torch.optim.SGD([parameter for parameter in before.parameters() if parameter.requires_grad], RATE).step()
         assert (start_logits - logits).abs().max() > 0.1
         assert_close(before(**saved.inputs).logits, logits)
+
+
+def canonical_error(checkpoint):
+    from megatron.bridge.peft.canonical_lora import CanonicalLoRA
+
+    start()
+    chunks = CanonicalLoRA(dim=4, target_modules=["linear_q", "linear_k", "linear_v"])(Driver(checkpoint.path).build())
+    return error_of(forward, chunks, checkpoint.inputs)
+
+
+if matches("<0.3", "megatron-bridge"):
+
+    def test_adapters_that_would_reach_the_wrong_heads_are_refused(checkpoint):
+        assert "wrong heads" in run(canonical_error, checkpoint("llama"))

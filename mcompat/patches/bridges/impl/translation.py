@@ -230,6 +230,10 @@ def _layers(config: Any, built: Mapping[str, Any], result: Translation) -> None:
         result.settings[key] = {"add_qkv_bias": bool(getattr(config, key, True))}
     if family in ("glm4_moe", "nemotron", "qwen3_next"):
         result.settings["partial_rotary_factor"] = {"rotary_percent": _rotary_share(config)}
+    if isinstance(every := built.get("linear_attention_freq"), int) and getattr(config, "layer_types", None):
+        linear = [int(kind == "linear_attention") for kind in config.layer_types]
+        if linear != [int(number % every != 0) for number in range(1, len(linear) + 1)]:
+            result.settings["layer_types"] = {"linear_attention_freq": linear}
     if family in _LATENT:
         result.settings["q_lora_rank"] = {"q_lora_rank": config.q_lora_rank}
     if family == "olmoe" and config.clip_qkv is not None:
