@@ -123,6 +123,8 @@ def _verdict(by_layout: dict[str, list[str]], reasons: list[str]) -> str:
         return f"{verdict} ({reasons.index(reason) + 1})" if reason else verdict
 
     whole = cell(*by_layout["one rank"])
+    if whole == "exact" and len(by_layout) == 1:
+        return "exact on one rank"
     others = [f"{layout} {cell(*found)}" for layout, found in by_layout.items() if found != by_layout["one rank"]]
     return "; ".join([whole, *others])
 

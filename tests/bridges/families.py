@@ -1,6 +1,6 @@
 """A tiny random model of each family in the installed bridge's registry, and its round trip.
 
-`python -m tests.bridges.families [PATTERN]` records the verdicts, from which docs/families.md is generated.
+`python -m tests.bridges.families [PATTERN [LAYOUT ...]]` records the verdicts, from which docs/families.md is generated.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ _MROPE = {"rope_type": "default", "mrope_section": [4, 2, 2]}
 # What transformers' defaults leave out or contradict, by the type of a config or of one of its parts.
 _NEEDED = {
     "deepseek_v2": {"num_key_value_heads": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 4},
-    "deepseek_v3 glm4_moe_lite glm_moe_dsa": {"num_key_value_heads": 4},
+    "deepseek_v3 glm4_moe_lite glm_moe_dsa glm5_next_text": {"num_key_value_heads": 4},
     "glm4_moe qwen3_moe": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
     "nemotron_h": {"n_groups": 2},
@@ -64,6 +64,7 @@ _NEEDED = {
     "qwen3_vl_text qwen3_vl_moe_text qwen3_omni_moe_text": {"head_dim": 16, "rope_scaling": _MROPE},
     "glm4v_text": {"partial_rotary_factor": 0.5, "rope_scaling": {**_MROPE, "mrope_section": [1, 1, 0]}},
     "glm4v_moe_text Glm4vMoe_text": {
+        "use_qk_norm": False,
         "partial_rotary_factor": 0.5,
         "head_dim": 16,
         "rope_scaling": {**_MROPE, "mrope_section": [2, 1, 1]},
@@ -205,10 +206,16 @@ def row():
     return f"{release()} core {installed('megatron-core').version}, transformers {transformers.__version__}"
 
 
-def record(pattern=""):
+def record(pattern="", *layouts):
+    """With layouts of two ranks alone, they are added to the families that are recorded as exact."""
     for family in filter(re.compile(pattern).search, registered()):
+        known = {}
+        if layouts and "one rank" not in layouts:
+            known = json.loads(RECORD.read_text())[row()][family]
+            if known["one rank"][0] != EXACT:
+                continue
         with contextlib.redirect_stdout(sys.stderr):
-            found = verdicts(family)
+            found = {**known, **verdicts(family, layouts or LAYOUTS)}
         print(family, found, flush=True)
         with open(RECORD, "r+") as file:
             fcntl.flock(file, fcntl.LOCK_EX)

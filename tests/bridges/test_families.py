@@ -29,13 +29,15 @@ def test_the_record_has_the_whole_registry():
 CASES = [
     pytest.param(family, layout, marks=IN_CI[family] if family in IN_CI and layout == "one rank" else pytest.mark.slow)
     for family, layouts in VERDICTS.items()
-    for layout in layouts
+    for layout in (families.LAYOUTS if layouts["one rank"][0] == families.EXACT else layouts)
+    if layout != "EP" or "EP" in layouts or len(layouts) == 1
 ]
 
 
 @pytest.mark.parametrize(("family", "layout"), CASES)
 def test_family(family, layout):
-    verdict, reason = families.verdicts(family, [layout])[layout]
-    assert verdict != families.WRONG, reason
-    if IS_RECORDED_ROW:
-        assert verdict == VERDICTS[family][layout][0], reason
+    # A model without experts has no verdict under expert parallelism.
+    for verdict, reason in families.verdicts(family, [layout]).values():
+        assert verdict != families.WRONG, reason
+        if IS_RECORDED_ROW and layout in VERDICTS[family]:
+            assert verdict == VERDICTS[family][layout][0], reason

@@ -58,6 +58,8 @@ class RoundTrip:
         from megatron.core import parallel_state, tensor_parallel
 
         sizes = {"expert_model_parallel_size": self.request.ep}
+        if self.config["model_type"] == "gpt_oss":  # Megatron cannot split experts that have a bias
+            sizes["expert_tensor_parallel_size"] = 1
         parallel_state.initialize_model_parallel(self.layout.tp, self.layout.pp, **sizes)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         self.driver = drivers.DRIVERS[self.request.bridge](str(self.folder), self.request.trust_remote_code)
