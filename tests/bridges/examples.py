@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.bridges import checkpoints
+from tests.bridges import checkpoints, families
 from tests.bridges.drivers import Driver, export, forward
 from tests.support.examples import example
 
@@ -76,3 +76,10 @@ def names_of_qwen2_5_vl():
     from mbridge.models.qwen2_5_vl import Qwen2_5VLBridge
 
     return object.__new__(Qwen2_5VLBridge)._weight_name_mapping_mcore_to_hf("language_model.output_layer.weight")
+
+
+@example("megatron-bridge-audio-sequence-parallel")
+def logits_of_qwen2_audio():
+    with tempfile.TemporaryDirectory() as folder:
+        chunks = Driver(families.save(folder, "Qwen2AudioForConditionalGeneration")).build()
+    return forward(chunks, {"input_ids": torch.arange(8)[None]})

@@ -106,12 +106,14 @@ def _tiny_fields(default):
             fields[name] = [size] * len(value) if isinstance(value, (list, tuple)) else size
         elif isinstance(value, transformers.PretrainedConfig):
             fields[name] = {"model_type": value.model_type, **_tiny_fields(value)}
-        elif re.search("token_(id|index)$", name) and value and (isinstance(value, list) or value > 127):
+        elif re.search("token_(id|index)$", name) and value and (not isinstance(value, int) or value > 127):
             fields[name] = 200 + len(fields)
     if "sliding_window" in accepted and values.get("sliding_window"):
         fields["sliding_window"] = 8
     if default.model_type == "siglip_vision_model":
         fields["vision_use_head"] = False  # as in every Gemma 3
+    if "enable_audio_output" in accepted:
+        fields["enable_audio_output"] = False  # the bridges take only the part that writes text
     if "deepstack_visual_indexes" in accepted:
         fields["deepstack_visual_indexes"] = [0]
     if "fullatt_block_indexes" in accepted:

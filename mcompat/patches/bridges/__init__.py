@@ -32,6 +32,7 @@ FILES = (
     "qwen3_vl_vision_output",
     "qwen3_vl_merger",
     "own_windows",
+    "audio_sequence_parallel",
     "qwen3_vl_rotary",
     "qwen3_vl_loss_mask",
 )
