@@ -1,7 +1,7 @@
 """mbridge's vision-language models fail on valid input, or pass over it.
 
 - Qwen2.5-VL raises on a video, and ignores one that comes with an image.
-- Its tower has the sizes of the released models whatever the config says.
+- Its tower has the sizes of the released models whatever the config says, and the language model's epsilon.
 - It cannot read a checkpoint under the names that transformers gives since 4.52. Such a one now keeps its names.
 - Its attention, and Gemma 3's layers, reject keywords that newer cores pass as None.
 - Gemma 3's attention rejects the process groups that cores from 0.14 hand it, and that it does not use.
@@ -65,6 +65,7 @@ def size_tower(original: Function) -> Function:
     def get_vision_model_config(config: Any, *args: Any, **kwargs: Any) -> Any:
         config = original(config, *args, **kwargs)
         vars(config).update(getattr(config, "_mcompat_tower", {}))
+        config.layernorm_epsilon = 1e-6  # the tower has its own, and not the language model's
         config.num_query_groups = config.num_attention_heads
         config.kv_channels = config.hidden_size // config.num_attention_heads
         return config
