@@ -1,6 +1,6 @@
 """A tiny random model of each family in the installed bridge's registry, and its round trip.
 
-`python -m tests.bridges.families [PATTERN [LAYOUT ...]]` records the verdicts, from which docs/families.md is generated.
+`python -m tests.bridges.families [PATTERN [LAYOUT ...]]` records the verdicts for docs/families.md.
 """
 
 import contextlib
