@@ -36,7 +36,7 @@ def test_latent_attention_packed_and_under_context_parallelism():
 def under_tensor_parallelism(ranks):
     models.initialize(tensor_model_parallel_size=ranks)
     fields = {"num_moe_experts": 2, "moe_token_dispatcher_type": "alltoall", "sequence_parallel": ranks > 1}
-    model = architectures.deepseek(fields, tied=False)
+    model = architectures.deepseek(fields, tied=False, te=False)
     with torch.no_grad():
         losses = training.next_token_losses(model, models.batch())
     training.next_token_losses(model, models.batch()).sum().backward()
