@@ -18,6 +18,7 @@ from mcompat.distcp.archive import Archive, Extent
 from mcompat.distcp.optimizers import MAIN_WEIGHTS, OPTIMIZER_KEY, PARAMETER_STATE
 from mcompat.distcp.stored import Checkpoint
 from mcompat.distcp.tensors import StoredTensor
+from mcompat.errors import UnsupportedError
 
 _SAMPLE = 256  # elements
 _GATHERED = re.compile(r"distributed\.dp_group_idx_\d+\.param_state/shard_0_1")
@@ -39,7 +40,10 @@ def _are_remainders(samples: Iterable[Sequence[float]]) -> bool | None:
 
 def _start(tensor: StoredTensor) -> Extent:
     saved = archive.read(min(chunk for chunk in tensor.chunks if all(chunk.shape)).extent)
-    return saved.tensor_bytes(saved.value)
+    try:
+        return saved.tensor_bytes(saved.value)
+    except UnsupportedError:  # it is transposed, and any of its elements will do
+        return saved.members["data/0"]
 
 
 def _starts_as(main: StoredTensor, weights: StoredTensor) -> bool:

@@ -74,7 +74,7 @@ def own(rate, is_default=False):
         ([own(1, True), own(0.1), own(0.01)], [own(0.1, True), own(0.1), own(0.01)], [1, 0.1, 0.01]),
         ([own(1, True), own(0.1)], [factor(0.1, 1), factor(0.1, 0.1)], [1, 0.1]),
         ([factor(1, 1), factor(1, 0.1)], [own(0.1, True), own(0.01)], [1, 0.1]),
-        ([own(1, True), own(0.1)], [own(1, True), own(0.3)], [1, 0.1]),
+        pytest.param([own(1, True), own(0.1)], [own(1, True), own(0.3)], [1, 0.1], marks=pytest.mark.core(">=0.14")),
         ([own(1, True), own(0.1), own(0.01)], [own(0.1, True), own(0.01)], None),
         ([own(1, True), own(0.1), own(0.01)], [own(1, True), own(0.3), own(0.03)], None),
     ],

@@ -27,9 +27,10 @@ class Filling:
 
     def _saved_weights(self, piece: Piece) -> torch.Tensor | None:
         sharding = self.saved.request.shardings.get(id(piece.parameter))
+        if sharding is None or sharding.data.shape != piece.parameter.shape:
+            return None
         try:
-            if sharding is None or not reader.stored_like(self.saved.checkpoint, sharding, ""):
-                return None
+            reader.stored_like(self.saved.checkpoint, sharding, "")
         except UsageError:  # the weights were saved elsewhere
             return None
         return reader.read_like(self.saved.checkpoint, sharding, "", piece.span)

@@ -7,6 +7,8 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from mcompat.distcp.optimizers import OPTIMIZER_KEY
 from mcompat.distcp.stored import Checkpoint
 from mcompat.errors import UsageError
@@ -82,7 +84,11 @@ def mismatches(checkpoint: Checkpoint, request: Any) -> Iterator[str]:
 
     for entry in nested_values(request):
         if isinstance(entry, mapping.ShardedTensorFactory):
-            yield from mismatches(checkpoint, [entry.build()])
+            is_tensor = isinstance(entry.data, torch.Tensor)  # and it may be a quantized one, which cannot be cut
+            blank = torch.empty(entry.data.shape, dtype=entry.data.dtype, device="cpu") if is_tensor else entry.data
+            yield from mismatches(
+                checkpoint, [entry.build_fn(entry.key, blank, entry.replica_id, entry.flattened_range)]
+            )
         elif isinstance(entry, mapping.ShardedObject) and entry.unique_key not in checkpoint.keys:
             yield f"Missing key in checkpoint state_dict: {entry.unique_key}"
         elif isinstance(entry, mapping.ShardedTensor) and entry.key not in checkpoint.tensors:

@@ -11,6 +11,7 @@ from mcompat.distcp import optimizers
 from mcompat.distcp.optimizers import GROUP_IDENTITY
 from mcompat.engine import warn_once
 from mcompat.errors import UnsupportedError
+from mcompat.versions import matches
 
 Group = dict[str, Any]
 
@@ -111,7 +112,9 @@ class _Inference:
             return [_follows_the_base(other), *_values(other, (*_ROLE, "lr_mult"))]
 
         here, there = ([other for other in side if kind(other) == kind(group)] for side in (self.live, self.saved))
-        return there if len(_distinct(here)) == len(_distinct(there)) == 1 else []
+        # Up to 0.13 a rank has only its own stage's groups, so the one may be another stage's.
+        is_complete = group.get("is_decoupled_lr") or matches(">=0.14")
+        return there if is_complete and len(_distinct(here)) == len(_distinct(there)) == 1 else []
 
     def counterparts(self, group: Group) -> list[Group]:
         found = self._by_rate(group) or self._the_only_other(group)

@@ -136,8 +136,9 @@ def read_like(checkpoint: Checkpoint, parameter: Any, prefix: str, span: slice) 
             break
         parts += _read_shard(checkpoint, shard, span.start - start, span.stop - start)
         start += shard.data.numel()
-    if start == parameter.data.numel():
-        return _joined(parts)
+    else:
+        if start == parameter.data.numel():
+            return _joined(parts)
 
     def read(shard: Any) -> Any:
         if not hasattr(shard, "global_offset"):

@@ -158,7 +158,8 @@ class Buckets(ByPosition):
                 starts.update(itertools.accumulate(sizes, initial=block.offset[0]))
             for piece in held:
                 start = piece.start_in_bucket - piece.span.start
-                if not {start, start + piece.parameter.numel()} <= starts:
+                first, end, _ = optimizer.buffers[piece.buffer].param_index_map[piece.parameter]
+                if not {start, start + end - first} <= starts:
                     name = getattr(self.request.shardings.get(id(piece.parameter)), "key", "a parameter")
                     self.refuse(f"its parameters lie in another order, so that none has the place of {name}")
 
