@@ -61,6 +61,8 @@ def _possible(job, version):
     precision = job.precision if job.distributed and job.bf16 else None
     # A stage numbers its layers from zero, so a rule by number would pick other layers.
     scaled = () if job.scaled[:1] == (("layers.0.", 0.5),) and job.layout == "pp2" else job.scaled
+    # The two copies of a tied weight would drift apart, and a checkpoint holds one.
+    scaled = () if job.tied and job.scaled[:1] == (("output_layer", 0.5),) else scaled
     apart = job.experts_apart and job.moe and job.layout != "ep2" and job.runs_on(version)
     return replace(job, precision=precision, fused=job.fused or bool(precision), scaled=scaled, experts_apart=apart)
 
