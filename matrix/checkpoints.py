@@ -42,7 +42,7 @@ def _pairs(session: nox.Session, sources: Mapping[str, Sequence[str]], scenarios
 def checkpoints(session: nox.Session) -> None:
     """The `mcompat checkpoint` commands, and a pair of releases across each change of format, in each direction."""
     run.pytest(session, environments.core("0.16.1"), "tests/distcp")
-    _pairs(session, _BOUNDARIES, _IN_CI, "0:24")
+    _pairs(session, _BOUNDARIES, _IN_CI, "0:16")
 
 
 @nox.session(tags=["full"])

@@ -1,7 +1,7 @@
 """Before 0.19, `remove_sharded_tensors` finds the index by an attribute that torch's writer no longer has.
 
 The patch supplies it for that call, as it does the planner's data that 0.11 expects, and lets the folder be a string,
-as the signature says. It can go with 0.18.
+as the signature says. 0.17 and 0.18 also look for the method in the wrong class. It can go with 0.18.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from mcompat.engine import Function, Patch, mentions, wrap
 from mcompat.patches._shadow import attribute
 
 _MODULE = "megatron.core.dist_checkpointing.strategies.torch"
+_CALLER, _WRONG_CLASS = "megatron.core.dist_checkpointing.serialization", "TorchDistSaveShardedStrategy"
 
 
 def supply_index_path(original: Function) -> Function:
@@ -33,6 +34,14 @@ def supply_index_path(original: Function) -> Function:
     return remove_sharded_tensors
 
 
+def ask_the_load_strategy(original: Function) -> Function:
+    def remove_sharded_tensors(*args: Any, **kwargs: Any) -> Any:
+        with attribute(sys.modules[_CALLER], _WRONG_CLASS, sys.modules[_MODULE].TorchDistLoadShardedStrategy()):
+            return original(*args, **kwargs)
+
+    return remove_sharded_tensors
+
+
 PATCH = Patch(
     id="checkpoint-remove-tensors",
     symptom="AttributeError: 'FileSystemWriter' object has no attribute 'metadata_path'",
@@ -42,6 +51,7 @@ PATCH = Patch(
             f"{_MODULE}:TorchDistLoadShardedStrategy.remove_sharded_tensors",
             supply_index_path,
             needed=mentions("metadata_path"),
-        )
+        ),
+        wrap(f"{_CALLER}:remove_sharded_tensors", ask_the_load_strategy, needed=mentions(_WRONG_CLASS)),
     ],
 )

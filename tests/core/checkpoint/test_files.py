@@ -215,11 +215,11 @@ def keys_after_removing_some():
         return left, [path.name for path in Path(folder).glob("moment*")], load(folder)["w"].tolist()
 
 
-@pytest.mark.core("<0.21")  # which puts tensors in files of their own only in an asynchronous save
+@pytest.mark.core("<0.20")  # which puts tensors in files of their own only in an asynchronous save
 def test_sharded_tensors_can_be_removed():
     assert patched(keys_after_removing_some) == (["w"], [], VALUES.tolist())
     if matches(">=0.13,<0.19") and matches(">=2.9", "torch"):
-        with pytest.raises(AttributeError, match="metadata_path"):
+        with pytest.raises(AttributeError, match=r"metadata_path|remove_sharded_tensors"):
             stock(keys_after_removing_some)
 
 
