@@ -19,7 +19,7 @@ ENV = {
     "VLLM_CACHE_ROOT": str(Path.home() / ".cache" / "vllm"),  # the job gets another home, for Ray's files
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray finds its address by way of a public one
-    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_raylet_start_wait_time_s": "90",
     "RAY_worker_register_timeout_seconds": "300",
     "RAY_agent_register_timeout_ms": "300000",
     "RAY_worker_niceness": "0",  # at Ray's 15 they starve beside other test sessions

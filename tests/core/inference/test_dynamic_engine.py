@@ -29,6 +29,7 @@ def without_cache(**fields):
     return generation.greedy(generation.logits_of(model(**fields)), PROMPTS)
 
 
+@pytest.mark.ci("0.13", "0.21")
 def test_it_needs_flash_attn_as_published():
     with pytest.raises(Exception, match=r"flash.attn|tqdm|driver|Triton"):
         stock(replies)

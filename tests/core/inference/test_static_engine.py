@@ -103,6 +103,7 @@ def default_length():
     return len(request.generated_tokens)
 
 
+@pytest.mark.ci("0.11", "0.21")
 def test_the_old_style_keeps_its_default_length():
     assert patched(default_length) == 30
 

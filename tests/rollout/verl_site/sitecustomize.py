@@ -25,3 +25,9 @@ def without_cuda_memory(module):
     module.is_cuda_available = True
     module.is_support_ipc = lambda: False  # verl then sends the weights through shared memory
     module.set_expandable_segments = lambda *args: None
+
+
+@when_imported("ray.dashboard.utils")
+def without_agent_modules(module):
+    """The job needs none, and on a busy machine looking for them takes longer than the node waits for its agent."""
+    module.get_all_modules = lambda kind: []
