@@ -58,6 +58,8 @@ def translate(config: Any, built: Mapping[str, Any]) -> Translation:
     elif family == "gemma3_text":
         _activation(config, built, result)
         _gemma3(config, built, result)
+    elif family == "gemma4_text" and matches("<0.6", "megatron-bridge"):
+        result.obstacles["model_type"] = "Gemma 4 has the wrong rope in its global layers before megatron-bridge 0.6"
     return result
 
 
