@@ -97,17 +97,14 @@ def test_an_engine_built_for_another_torch(healthy, engine, torch):
 
 
 @pytest.mark.parametrize(
-    ("engine", "verdict"),
+    ("bridge", "verdict"),
     [
-        (
-            "sglang==0.5.12.post1",
-            "has pins on torch and transformers that fit megatron-core 0.19.2 and megatron-bridge",
-        ),
-        ("sglang==0.5.5", "pins a transformers that does not fit: megatron-bridge 0.6.2 needs transformers"),
+        ("mbridge==0.15.1", "has pins on torch and transformers that fit megatron-core 0.19.2 and mbridge 0.15.1"),
+        ("megatron-bridge==0.6.2", "pins a transformers that does not fit: megatron-bridge 0.6.2 needs transformers"),
     ],
 )
-def test_whether_an_engines_pins_fit(site, engine, verdict):
-    site.install(engine, "megatron-core==0.19.2", "megatron-bridge==0.6.2", python="3.12")
+def test_whether_an_engines_pins_fit(site, bridge, verdict):
+    site.install("sglang==0.5.12.post1", "megatron-core==0.19.2", bridge, python="3.12")
     assert verdict in site.doctor().finding("engine", "sglang")["summary"]
 
 
