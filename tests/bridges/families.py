@@ -156,7 +156,7 @@ def _round_trip(path, scratch, layout):
 
 def _summary(error, path):
     text = " ".join(str(error).replace(path, "").split())
-    text = re.sub(r"^Megatron would compute .*? says: | (To [a-z ]+, call|If they are not).*", "", text)
+    text = re.sub(r"^Megatron would compute .*? says: | (To [a-z ]+, call|Checkout|If they are not).*", "", text)
     return text if len(text) < 160 else f"{text[:157]}..."
 
 

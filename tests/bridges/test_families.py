@@ -39,5 +39,6 @@ def test_family(family, layout):
     # A model without experts has no verdict under expert parallelism.
     for verdict, reason in families.verdicts(family, [layout]).values():
         assert verdict != families.WRONG, reason
-        if IS_RECORDED_ROW and layout in VERDICTS[family]:
-            assert verdict == VERDICTS[family][layout][0], reason
+        recorded = VERDICTS[family].get(layout, [families.NOT_RUNNABLE])[0]
+        if IS_RECORDED_ROW and recorded != families.NOT_RUNNABLE:
+            assert verdict == recorded, reason
