@@ -6,7 +6,7 @@ import, so it imports Megatron only when a function is called.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,11 +53,19 @@ def kept_from_overrides(method: str, *keywords: str) -> list[str]:
     return [f"*.{method}(-> {keyword})" for keyword in keywords]
 
 
+class _Anything:
+    def __contains__(self, value: object) -> bool:
+        return True
+
+
+ANY = _Anything()
+
+
 @dataclass(frozen=True)
 class Neutral:
     """The values at which a keyword changes nothing, and the releases that take any other."""
 
-    values: tuple[Any, ...]
+    values: Container[Any]
     since: str | None = None
     until: str | None = None
 

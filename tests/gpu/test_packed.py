@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from mcompat.versions import matches
 from tests.core.attention import batches
 from tests.gpu import layers
 from tests.support import models
@@ -34,16 +35,25 @@ def packed(kind, ranks, lengths=LENGTHS, count_padding=True, **fields):
     return batches.packed(model, lengths, 4, count_padding=count_padding)
 
 
+def assert_megatron_refuses(kind, **fields):
+    with pytest.raises(ValueError, match=r"does not (support|work with) apply_rope_fusion"):
+        on_gpu(packed, kind, 1, apply_rope_fusion=True, **fields)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
 @pytest.mark.parametrize("kind", layers.KINDS)
 def test_each_kind_of_rope(kind, fused, ranks):
+    if fused and kind == "latent" and matches("<0.13"):
+        return assert_megatron_refuses(kind)
     results = on_gpu(packed, kind, ranks, apply_rope_fusion=fused, ranks=ranks)
     assert max(layers.errors(results, expected(kind))) < TOLERANCE
 
 
 @pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
 def test_interleaved_rope(fused):
+    if fused and matches("<0.12"):
+        return assert_megatron_refuses("rope", rotary_interleaved=True)
     results = on_gpu(packed, "rope", 1, apply_rope_fusion=fused, rotary_interleaved=True, ranks=1)
     assert max(layers.errors(results, expected("rope", True))) < TOLERANCE
 

@@ -34,6 +34,7 @@ REPRODUCIBLE = {
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",
     "TORCHDYNAMO_DISABLE": "1",
 }
+_SMALL_GROUPS = {"NCCL_MAX_NCHANNELS": "1", "NCCL_BUFFSIZE": str(1 << 20)}  # quicker to make, too
 
 
 def sharing_a_card(rank):
@@ -42,7 +43,7 @@ def sharing_a_card(rank):
 
 
 def _start_rank(rank, ranks, store, env):
-    os.environ.update({**REPRODUCIBLE, **env}, RANK=str(rank), WORLD_SIZE=str(ranks))
+    os.environ.update({**REPRODUCIBLE, **_SMALL_GROUPS, **env}, RANK=str(rank), WORLD_SIZE=str(ranks))
     card = rank % torch.cuda.device_count()
     os.environ.update(sharing_a_card(rank) if ranks > torch.cuda.device_count() else {}, LOCAL_RANK=str(card))
     warnings.simplefilter("ignore")
@@ -67,6 +68,8 @@ def _serve(connection, *place):
         connection.send_bytes(pickle.dumps(outcome))
         torch.storage._load_from_bytes = theirs
         parallel_state.destroy_model_parallel()
+        for group in list(torch.distributed.distributed_c10d._world.pg_map)[1:]:  # Megatron only forgets them
+            torch.distributed.destroy_process_group(group)
 
 
 class _Ranks:

@@ -30,7 +30,9 @@ def packs_locally(layer: Any) -> bool:
     while forward is not None and not hasattr(forward, "mcompat_packs"):
         forward = getattr(forward, "__wrapped__", None)
     # Stacks for other devices wrap the local attention in kernels that have conventions of their own.
-    return forward is not None and "torch_npu" not in sys.modules
+    import torch
+
+    return forward is not None and not hasattr(torch, "npu")
 
 
 def wrap_attention_layer(make: Callable[[Any], Function]) -> list[Action]:

@@ -1,6 +1,7 @@
 """The asynchronous save queue moved out of Megatron in steps: `async_calls` went in 0.17, its modules in 0.20.
 
 `strategies.base.async_calls` is one shared queue again, of the kind that fits the requests which `save` returns.
+From 0.19 that module also has `get_default_strategy` again, for the torch_dist format's sharded strategies.
 From 0.20, `AsyncCallsQueue` and `AsyncRequest` in `strategies.async_utils` are those of nvidia-resiliency-ext; without
 that package the queue can be polled and closed, and scheduling is refused. `_disable_gc` and `_process_memory`, which
 verl imports as it loads, exist on every release. `AsyncCallsQueue(persistent=)` is accepted on 0.11, where each save
@@ -21,6 +22,7 @@ from mcompat.engine import Function, Patch, alias, lacks_parameter, refuse, sign
 from mcompat.patches._declare import Neutral, backport, backported_module, drop_neutral, on
 
 _SUPPORT, _QUEUES = "checkpoint.async_support", "checkpoint.async_queue"
+_REGISTRY = "checkpoint.default_strategies"
 _STRATEGIES = "dist_checkpointing.strategies"
 _BASE, _UTILS, _WRITER = (f"{_STRATEGIES}.{name}" for name in ("base", "async_utils", "filesystem_async"))
 _SAVE = "megatron.core.dist_checkpointing.serialization:save"
@@ -52,7 +54,7 @@ PATCH = Patch(
             "mcompat.patches.checkpoint.impl.async_queue:async_calls",
             when=on(">=0.17,<0.19"),
         ),
-        backported_module(_BASE, {_QUEUES: "async_calls"}, ">=0.19"),
+        backported_module(_BASE, {_QUEUES: "async_calls", _REGISTRY: "StrategyAction get_default_strategy"}, ">=0.19"),
         backported_module(_UTILS, {_SUPPORT: "_disable_gc", _QUEUES: "AsyncCallsQueue AsyncRequest"}, ">=0.20"),
         backported_module(_WRITER, {_SUPPORT: "_process_memory"}, ">=0.20"),
         wrap(_SAVE, only_strategy("mcore"), needed=lacks_parameter("async_strategy"), when=on("<0.17")),

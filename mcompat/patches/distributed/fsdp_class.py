@@ -7,8 +7,8 @@
 - From 0.20 calling it runs Megatron's factory, and either implementation counts as its instance. Subclassing it is
   refused. 0.21 gets the name in `distributed.fsdp` back.
 
-`distributed.custom_fsdp` and `fsdp.mcore_fsdp_adapter` stay absent where they are: frameworks try those imports to
-learn which implementation they have.
+`distributed.custom_fsdp` and `fsdp.mcore_fsdp_adapter` give that same class where they are absent. From 0.14 Megatron
+accepts `use_custom_fsdp` and reads only `use_megatron_fsdp`, so wrapping a model with the first sets the second.
 
 It can go when frameworks stop naming the wrapper in `isinstance`.
 """
@@ -19,8 +19,9 @@ import inspect
 import sys
 from typing import Any
 
-from mcompat.engine import Patch, alias, provide_module, refuse, replace
+from mcompat.engine import Function, Patch, alias, has_parameter, provide_module, refuse, replace, wrap
 from mcompat.patches._declare import on
+from mcompat.patches.attention._shared import Argument
 
 _NAME = "FullyShardedDataParallel"
 _DISTRIBUTED = "megatron.core.distributed"
@@ -48,6 +49,19 @@ def as_class(factory: Any) -> type:
     return Factory(_NAME, (), {**members, "__init_subclass__": classmethod(no_subclass)})
 
 
+def read_old_flag(original: Function) -> Function:
+    configuration = Argument(original, "ddp_config")
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        config = configuration.get(args, kwargs)
+        if getattr(config, "use_custom_fsdp", False):
+            config.use_megatron_fsdp = True
+        original(*args, **kwargs)
+
+    return __init__
+
+
+_WRAPPER = {_NAME: f"{_DISTRIBUTED}:{_NAME}"}
 _SOURCES = {
     "<0.12": f"mcompat.patches.utils.impl.stand_ins:{_NAME}",
     ">=0.12,<0.14": f"{_DISTRIBUTED}.custom_fsdp:{_NAME}",
@@ -59,10 +73,17 @@ PATCH = Patch(
     when=on(">=0.11"),
     actions=[
         *(alias(f"{_DISTRIBUTED}:{_NAME}", source, when=on(range_)) for range_, source in _SOURCES.items()),
-        provide_module(f"{_DISTRIBUTED}.fsdp", {_NAME: f"{_DISTRIBUTED}:{_NAME}"}, when=on("<0.14")),
+        provide_module(f"{_DISTRIBUTED}.fsdp", _WRAPPER, when=on("<0.14")),
+        provide_module(_ADAPTER, _WRAPPER, when=on("<0.14"), after=_DISTRIBUTED),
+        provide_module(f"{_DISTRIBUTED}.custom_fsdp", _WRAPPER, when=on("<0.12")),
+        provide_module(f"{_DISTRIBUTED}.custom_fsdp", {_NAME: f"{_ADAPTER}:{_NAME}"}, when=on(">=0.14")),
+        *(
+            wrap(f"{_ADAPTER}:{name}.__init__", read_old_flag, needed=has_parameter("ddp_config"), when=on(range_))
+            for name, range_ in ((_NAME, ">=0.14,<0.20"), (f"{_NAME}V1", ">=0.20"))
+        ),
         replace(f"{_ADAPTER}:{_NAME}", as_class, needed=inspect.isfunction, when=on(">=0.20")),
         alias(f"{_DISTRIBUTED}.fsdp:{_NAME}", f"{_ADAPTER}:{_NAME}", when=on(">=0.21")),
     ],
-    covers=[f"{_DISTRIBUTED}.fsdp:{_NAME}"],
+    covers=[f"{module}:{_NAME}" for module in (f"{_DISTRIBUTED}.fsdp", f"{_DISTRIBUTED}.custom_fsdp", _ADAPTER)],
     refuses=[f"{_DISTRIBUTED}:{_NAME}"],
 )

@@ -1,50 +1,112 @@
-"""From 0.13 Megatron hands its process groups and `vp_stage` to every layer in a spec, including a framework's own.
+"""Newer releases hand more keywords to every layer, attention and MLP in a spec, including a framework's own.
 
-A class written for another release then fails on a keyword that it does not know. `build_module` now passes the bundle
-under the name that the class takes. A class that takes none is built without it if the groups are the default ones,
-and without `vp_stage` if that is None; otherwise it is refused, since it would work on the wrong groups or layers.
+A class written for another release then fails on a keyword that it does not know. It now gets the process groups under
+the name that it takes, and `inference_context` as `inference_params`. Any other keyword that it lacks is left out where
+that cannot matter: default groups, a value that turns the feature off, a `name` without a quantization recipe, a
+`padding_mask` without a router. Otherwise it is refused, since the class would work on the wrong groups or layers.
 
-It can go when frameworks' layers take `pg_collection` and `vp_stage`.
+It can go when frameworks' layers pass on the keywords that they do not know.
 """
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Collection
+import copy
 from typing import Any
 
-from mcompat.engine import Function, Patch, mentions, refuse, wrap
-from mcompat.patches._declare import kept_from_overrides
+from mcompat.engine import Function, Patch, has_parameter, mentions, wrap
+from mcompat.patches._declare import kept_from_overrides, on
+from mcompat.patches.attention._shared import Argument
+from mcompat.versions import matches
+
+_TRANSFORMER = "megatron.core.transformer"
 
 
-@functools.lru_cache(maxsize=256)
-def _keywords(constructor: Function) -> Collection[str] | None:
-    """None if it takes any keyword."""
-    parameters = inspect.signature(constructor).parameters
-    return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else frozenset(parameters)
+def _always_handed(*keywords: str) -> list[str]:
+    since = {"inference_context": "0.12", "rotary_pos_cos_sin": "0.15", "padding_mask": "0.16"}
+    return [keyword for keyword in keywords or since if matches(f">={since[keyword]}")]
+
+
+def _is_foreign(cls: Any) -> bool:
+    return isinstance(cls, type) and not cls.__module__.startswith("megatron.core.")
 
 
 def fit_keywords(original: Function) -> Function:
-    from mcompat.patches.groups.impl.keywords import KEYWORDS, translate
+    from mcompat.patches.groups.impl.own_layers import fit_constructor
 
     def build_module(*args: Any, **kwargs: Any) -> Any:
-        cls: Any = args and getattr(args[0], "module", args[0])
-        passes_any = "vp_stage" in kwargs or not KEYWORDS.isdisjoint(kwargs)
-        if passes_any and isinstance(cls, type) and (accepted := _keywords(cls.__init__)) is not None:  # type: ignore[misc]
-            translate(kwargs, accepted, cls.__name__)
-            if "vp_stage" not in accepted and kwargs.pop("vp_stage", None) is not None:
-                why = "add vp_stage to its constructor and pass it on"
-                refuse(f"Interleaved pipelining with {cls.__name__}", until="0.12", why=why)
+        fit_constructor(args and getattr(args[0], "module", args[0]), kwargs)
         return original(*args, **kwargs)
 
     return build_module
 
 
+def fit_dense_mlp(original: Function) -> Function:
+    from mcompat.patches.groups.impl.own_layers import Fitted
+
+    def as_mlp_submodule(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(Fitted(cls) if _is_foreign(cls) else cls, *args, **kwargs)
+
+    return as_mlp_submodule
+
+
+def fit_core_attention(original: Function) -> Function:
+    from mcompat.patches.groups.impl.own_layers import Fitted, keywords_of
+
+    parts = Argument(original, "submodules")
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        submodules = parts.get(args, kwargs)
+        core: Any = getattr(submodules, "core_attention", None)
+        if _is_foreign(core) and "pg_collection" not in (keywords_of(core.__init__) or ["pg_collection"]):
+            submodules = copy.copy(submodules)
+            submodules.core_attention = Fitted(core)
+            args = parts.set(args, kwargs, submodules)
+        original(*args, **kwargs)
+
+    return __init__
+
+
+def fit_attention_and_mlp(original: Function) -> Function:
+    from mcompat.patches.groups.impl.own_layers import fit_calls
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        fit_calls(self.self_attention, _always_handed("inference_context", "rotary_pos_cos_sin"))
+        fit_calls(self.mlp, _always_handed("padding_mask"))
+
+    return __init__
+
+
+def fit_layers(original: Function) -> Function:
+    from mcompat.patches.groups.impl.own_layers import fit_calls
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        # A framework's own block knows how to call its layers.
+        for layer in self.layers if type(self).forward.__module__.startswith("megatron.core.") else ():
+            fit_calls(layer, _always_handed())
+
+    return __init__
+
+
+def _wrap(target: str, make: Any, parameter: str, releases: str) -> Any:
+    return wrap(f"{_TRANSFORMER}.{target}", make, confirm=has_parameter(parameter), when=on(releases))
+
+
 PATCH = Patch(
     id="own-layer-keywords",
     symptom="TypeError: Gemma3TransformerLayer.__init__() got an unexpected keyword argument 'pg_collection'",
-    when={"megatron-core": ">=0.11"},
-    actions=[wrap("megatron.core.transformer.spec_utils:build_module", fit_keywords, confirm=mentions("submodules"))],
-    refuses=kept_from_overrides("__init__", "pg_collection", "model_comm_pgs", "vp_stage"),
+    when=on(">=0.11"),
+    actions=[
+        wrap(f"{_TRANSFORMER}.spec_utils:build_module", fit_keywords, confirm=mentions("submodules")),
+        _wrap("mlp:MLP.as_mlp_submodule", fit_dense_mlp, "is_mtp_layer", ">=0.18"),
+        _wrap("attention:Attention.__init__", fit_core_attention, "submodules", ">=0.16"),
+        _wrap("transformer_layer:TransformerLayer.__init__", fit_attention_and_mlp, "submodules", ">=0.12"),
+        _wrap("transformer_block:TransformerBlock.__init__", fit_layers, "spec", ">=0.12"),
+    ],
+    refuses=[
+        *kept_from_overrides("__init__", "pg_collection", "model_comm_pgs", "tp_group", "vp_stage", "name"),
+        *kept_from_overrides("__init__", "is_mtp_layer", "pp_layer_offset", "hash_moe_layer_threshold"),
+        *kept_from_overrides("forward", "inference_context", "rotary_pos_cos_sin", "padding_mask"),
+    ],
 )

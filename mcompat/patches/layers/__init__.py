@@ -6,6 +6,7 @@ FILES = (
     "helpers",
     "star_imports",
     "spec_keywords",
+    "layer_keywords",
     "partial_specs",
     "fc1_stride",
     "spec_normalization",

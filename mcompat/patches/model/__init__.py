@@ -2,6 +2,7 @@
 
 FILES = (
     "model_type",
+    "hybrid",
     "loss_mask",
     "padding_mask",
     "own_output_layer",

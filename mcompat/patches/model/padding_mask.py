@@ -34,7 +34,7 @@ def accept_padding_mask(original: Function) -> Function:
 
             if torch.is_grad_enabled() and padding_mask.any():
                 why = f"its router would count the padding towards {' and '.join(fields)}"
-                refuse("GPTModel.forward(padding_mask=...)", since="0.16", why=why)
+                refuse(f"{type(self).__name__}.forward(padding_mask=...)", since="0.16", why=why)
         return original(self, *args, **kwargs)
 
     return forward

@@ -3,5 +3,6 @@
 FILES = (
     "helpers",
     "stand_ins",
+    "later_names",
     "cp_batch",
 )

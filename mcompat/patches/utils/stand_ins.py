@@ -6,7 +6,8 @@ Each import succeeds, `isinstance` says False, and any use is refused with the r
 |---|---|
 | `MultimodalRotaryEmbedding`, `HybridDeviceOptimizer`, `modelopt.layers.Linear` | 0.12 on |
 | `PipelineParallelLayerLayout`, `RouterGatingLinearFunction`, `TESpecProvider` | 0.13 on |
-| `TransformerModelChunkSchedulePlan` | 0.14 on |
+| `DynamicInferenceRequest`, `MaxSequenceLengthOverflowError` | 0.13 on |
+| `TransformerModelChunkSchedulePlan`, `HyperCommGrid`, `P2PCommunicator` | 0.14 on |
 | The base class in `datasets.megatron_tokenizer` | up to 0.16 |
 
 It can go when frameworks import these only where they use them.
@@ -17,10 +18,14 @@ from mcompat.patches._declare import backport, backported_module, names_in, on
 
 _STAND_INS = "utils.stand_ins"
 _IN_REAL_MODULES = [
+    ("inference.inference_request", "DynamicInferenceRequest", "<0.13"),
+    ("inference.contexts.dynamic_context", "MaxSequenceLengthOverflowError", ">=0.12,<0.13"),
+    ("pipeline_parallel.p2p_communication", "P2PCommunicator", "<0.14"),
     ("models.common.embeddings.rotary_pos_embedding", "MultimodalRotaryEmbedding", "<0.12"),
     ("transformer.moe.moe_utils", "RouterGatingLinearFunction", "<0.13"),
 ]
 _IN_NEW_MODULES = [
+    ("hyper_comm_grid", "HyperCommGrid", "<0.14"),
     ("extensions.transformer_engine_spec_provider", "TESpecProvider", "<0.13"),
     ("models.common.model_chunk_schedule_plan", "TransformerModelChunkSchedulePlan", "<0.14"),
     ("datasets.megatron_tokenizer", "MegatronLegacyTokenizer MegatronTokenizer", ">=0.17"),

@@ -66,8 +66,6 @@ STAND_INS = {
 # Frameworks try these imports to learn whether a feature is there.
 PROBED = {
     "pipeline_parallel.utils:unwrap_model": "",
-    "distributed.custom_fsdp:FullyShardedDataParallel": ">=0.14",
-    "distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel": "<0.14",
     "optimizer.layer_wise_optimizer:LayerWiseDistributedOptimizer": "<0.16",
     f"{MTP}:process_mtp_loss": "<0.17",
     f"{MOE}:apply_router_token_dropping": "<0.14",

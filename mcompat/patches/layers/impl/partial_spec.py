@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from mcompat.patches.groups.impl.own_layers import fit_constructor
+
 _FROM_CLASS = "as_mlp_submodule"
 
 
@@ -15,6 +17,7 @@ class PartialSpec(functools.partial[Any]):
         merged = {**kwargs, **self.params}
         if kwargs.get("gate"):  # the config's switch, which a spec's own False does not turn off
             merged["gate"] = True
+        fit_constructor(self.func, merged)
         return super().__call__(*args, **merged)
 
     @property

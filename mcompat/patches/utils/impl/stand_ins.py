@@ -29,4 +29,8 @@ MegatronTokenizer = MegatronLegacyTokenizer
 HybridDeviceOptimizer = _class("HybridDeviceOptimizer", since="0.12")
 Linear = _class("post_training.modelopt.layers.Linear", since="0.12")
 RouterGatingLinearFunction = _class("RouterGatingLinearFunction", "apply", since="0.13")
+HyperCommGrid = _class("HyperCommGrid", since="0.14")
+P2PCommunicator = _class("P2PCommunicator", since="0.14")
+DynamicInferenceRequest = _class("DynamicInferenceRequest", since="0.13")
+MaxSequenceLengthOverflowError = type("MaxSequenceLengthOverflowError", (Exception,), {})  # nothing raises it
 TESpecProvider = _class("TESpecProvider", since="0.13")

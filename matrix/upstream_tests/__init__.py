@@ -1,0 +1,1 @@
+"""Run the unit tests of one Megatron release on another. The tests come from a checkout."""
