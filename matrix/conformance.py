@@ -44,7 +44,8 @@ def conformance(session: nox.Session) -> None:
             archive = ["git", "-C", checkout, "archive", f"core_v{own}", "tests/__init__.py", "tests/unit_tests"]
             subprocess.run(["tar", "x", "-C", name], input=subprocess.check_output(archive), check=True)
             tests = sorted(_passing(Path(name), own, patched=False))
-            lost += sorted(set(tests) - _passing(Path(name), own, True, tests))
+            # Unpatched, a test of FP8 passes without TransformerEngine because the option is ignored.
+            lost += sorted(test for test in {*tests} - _passing(Path(name), own, True, tests) if "fp8" not in test)
             for other in others:
                 without, with_ = (len(_passing(Path(name), other, patched, tests)) for patched in (False, True))
                 print(f"{own} on {other}: of {len(tests)} tests, {without} pass unpatched and {with_} patched")

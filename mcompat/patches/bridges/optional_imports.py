@@ -1,6 +1,6 @@
 """The bridges import TransformerEngine and modelopt at module level, for features that most models never use.
 
-Where TransformerEngine is absent, those few modules get stand-ins that only they can see. Megatron still finds both
+Where one is absent, those few modules get stand-ins that only they can see. Megatron still finds both
 packages absent, and using a stand-in raises an error that names the package. The same goes for triton, which
 megatron-bridge reaches through Megatron's Mamba layers.
 
@@ -73,7 +73,7 @@ PATCHES = (
             stand_ins("megatron.bridge.peft.lora_layers"),
             stand_ins("megatron.bridge.peft.lora", megatron_bridge("<0.6")),
             stand_ins(f"{MODELS}.gpt_provider", megatron_bridge("<0.3")),
-            stand_ins(f"{MODELS}.conversion.auto_bridge", megatron_bridge(">=0.4,<0.6")),
+            stand_ins(f"{MODELS}.conversion.auto_bridge", megatron_bridge(">=0.4,<0.6"), package_absent("modelopt")),
             stand_ins(f"{MODELS}.muse_glimmer.modeling_muse_glimmer", megatron_bridge(">=0.8")),
             stand_ins(f"{MODELS}.beam.modeling_beam", megatron_bridge(">=0.8")),
         ],

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, lacks_parameter, provide_module, refuse, signature_of, wrap
+from mcompat.engine import Function, Patch, all_of, lacks_parameter, provide_module, refuse, signature_of, wrap
 from mcompat.errors import UsageError
-from mcompat.patches._declare import Neutral, drop_neutral, on
+from mcompat.patches._declare import on
 from mcompat.versions import installed, matches
 
 _HYBRID, _SSM, _MAMBA = (f"megatron.core.{name}" for name in ("models.hybrid", "ssm", "models.mamba"))
@@ -57,6 +57,8 @@ def accept_new_names(original: Function) -> Function:
             if isinstance(value, str) and not {"|", "/"}.isdisjoint(value):
                 refuse(f"{new}={value!r}", since="0.17", why="it knows neither stages nor prediction layers there")
             kwargs[old] = value
+        if "hybrid_layer_pattern" in old_names and kwargs.pop("vp_stage", None) is not None:
+            refuse("Interleaved pipelining with the hybrid model", since="0.17")
         original(self, *args, **kwargs)
         for new, old in old_names.items():
             setattr(self, new, getattr(self, old))
@@ -76,8 +78,7 @@ PATCH = Patch(
             )
             for module, names, releases in _MODULES
         ),
-        wrap(f"{_MODEL}.__init__", accept_new_names, needed=lacks_parameter("hybrid_stack_spec")),
-        drop_neutral(f"{_MODEL}.__init__", {"vp_stage": Neutral((None,), since="0.17")}, "<0.17"),
+        wrap(f"{_MODEL}.__init__", accept_new_names, needed=all_of(_importable, lacks_parameter("hybrid_stack_spec"))),
     ],
     covers=sorted({f"{_HYBRID}.{module}:{name}" for module, names, _ in _MODULES for name in names}),
 )
