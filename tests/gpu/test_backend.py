@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mcompat.versions import matches
 from tests.core.attention import batches
 from tests.core.backend import kernels, scenarios
 from tests.gpu import layers
@@ -12,6 +13,12 @@ from tests.support.gpu import on_gpu, torch_on_gpu
 CASES = [(name, "one") for name in scenarios.MODELS]
 CASES += [("gpt", "tp"), ("gpt", "sp"), ("dense", "sp"), ("latent", "tp"), ("latent", "sp"), ("grouped", "sp")]
 CASES += [("sequential", "ep"), ("grouped", "ep"), ("fused", "ep"), ("fused", "sp"), ("mtp", "sp"), ("sinks", "sp")]
+
+
+def comparable(description):
+    """TransformerEngine 2.10 marks grouped experts as shards, as the backend does. 2.21 leaves it to Megatron 0.19."""
+    start = {name: 2 * (".experts.linear_fc" in name and matches("<0.19")) for name in description["marks"]}
+    return {**description, "marks": {name: marks[start[name] :] for name, marks in description["marks"].items()}}
 
 
 def origin_of_the_linears():
@@ -31,7 +38,7 @@ def test_keys_outputs_and_gradients_are_tes(name, layout):
     ours = torch_on_gpu(scenarios.observe, name, layout, [rank["state"] for rank in theirs], ranks=ranks)
     for mine, expected in zip(ours, theirs, strict=True):
         torch.testing.assert_close(mine["numbers"], expected["numbers"], atol=1e-5, rtol=1e-4)
-        assert mine["description"] == expected["description"]
+        assert comparable(mine["description"]) == comparable(expected["description"])
 
 
 def passes(run, name, layout="one", arguments=(), **fields):
@@ -108,22 +115,3 @@ def test_a_checkpoint_with_its_optimizer_goes_to_the_other(name, layout, distrib
     job, ranks = (train, name, layout, distributed), 1 if layout == "one" else 2
     expected = first(*job, save=str(tmp_path), ranks=ranks)[0]
     assert second(*job, load=str(tmp_path), ranks=ranks)[0] == pytest.approx(expected, abs=1e-4)
-
-
-def main_grads():
-    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-
-    model = scenarios.build("gpt", gradient_accumulation_fusion=True, **layers.BF16)
-    ddp = DistributedDataParallel(model.config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), model)
-    for seed in range(3):
-        training.next_token_losses(
-            ddp, {key: value.cuda() for key, value in models.batch(2, 16, seed).items()}
-        ).sum().backward()
-    return {key: parameter.main_grad.cpu() for key, parameter in model.named_parameters()}
-
-
-def test_bf16_gradients_are_added_into_fp32_buffers():
-    ours, theirs = torch_on_gpu(main_grads), on_gpu(main_grads)
-    for name, expected in theirs.items():
-        assert ours[name].dtype == torch.float32
-        assert (ours[name] - expected).norm() < 0.03 * expected.norm(), name

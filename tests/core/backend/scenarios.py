@@ -37,7 +37,7 @@ _MODELS = {
     "capacity": ("", {**GROUPED, **_CAPACITY, "moe_permute_fusion": True}),
     "selective": (">=0.12,<0.17", {**GROUPED, "recompute_granularity": "selective", "recompute_modules": _RECOMPUTED}),
     "fused-router": (">=0.14", {**GROUPED, "moe_router_fusion": True, "moe_aux_loss_coeff": 0.1}),
-    "te-activation": (">=0.15", {**QWEN, "use_te_activation_func": True}),
+    "te-activation": (">=0.18", {**QWEN, "use_te_activation_func": True}),  # before, Megatron cannot shard its state
     "latent": ("", LATENT),
     "fused-latent": (">=0.13", {**LATENT, "apply_rope_fusion": True}),
     "op-fuser": (">=0.20", {**QWEN, "use_transformer_engine_op_fuser": True, "fused_residual_rmsnorm": True}),

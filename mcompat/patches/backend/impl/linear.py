@@ -12,8 +12,6 @@ import torch.distributed as dist
 
 from mcompat.patches.backend.impl import base, norms
 
-_ADDS_INTO_FP32 = "dtype_out" in torch.ops.aten.addmm.overloads()
-
 
 def _gather(tensor: Any, group: Any) -> Any:
     whole = tensor.new_empty(len(tensor) * group.size(), *tensor.shape[1:])
@@ -33,12 +31,9 @@ def _sum(tensor: Any, group: Any, scatter: bool) -> tuple[Any, Any]:
 
 def _weight_gradient(gradient: Any, inputs: Any, owner: Any) -> Any:
     total = base.main_grad_of(owner)
-    if total is not None and total.dtype == inputs.dtype:
-        total.addmm_(gradient.t(), inputs)
-    elif total is not None and _ADDS_INTO_FP32 and total.is_cuda and total.dtype == torch.float32:
-        torch.addmm(total, gradient.t(), inputs, out_dtype=torch.float32, out=total)
-    else:
+    if total is None or total.dtype != inputs.dtype:  # DDP's hook adds it, as for Megatron's own linears
         return gradient.t() @ inputs
+    total.addmm_(gradient.t(), inputs)
     return base.added_to_main_grad(owner)
 
 
