@@ -40,9 +40,8 @@ def _likenesses(patch: Patch, text: str) -> Iterator[int]:
     missing = re.findall(r"(?:argument|import name|attribute|module named) '([\w.]+)'", text)
     for owner, name in map(split, supplied(patch)):
         if name in missing:
-            yield (
-                2 if owner in text and not owner.startswith(("*", "forward", "__init__")) else 1
-            )  # a subclass or a re-export has another name
+            # A subclass or a re-export has another name, and ".forward" stands for any class's.
+            yield 2 if owner in text and not owner.startswith(".") else 1
 
 
 def for_error(text: str, patches: Sequence[Patch]) -> list[Patch]:
