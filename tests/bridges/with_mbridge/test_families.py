@@ -28,7 +28,8 @@ def test_freezing_the_router(checkpoint):
 @pytest.mark.parametrize(
     ("changes", "verdict"),
     [
-        ({"q_lora_rank": None, "rms_norm_eps": 1e-3}, "exact"),
+        ({"rms_norm_eps": 1e-3}, "exact"),
+        ({"q_lora_rank": None}, "exact" if matches("<0.21") else "not runnable"),  # 0.21 wants a norm on the queries
         ({"rope_scaling": {"rope_type": "yarn", "factor": 8.0, "mscale": 0.7, "mscale_all_dim": 1.2}}, "exact"),
         ({"num_experts_per_tok": 2}, "refused"),
         ({"norm_topk_prob": False}, "refused"),
