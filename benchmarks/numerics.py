@@ -1,7 +1,8 @@
 """What the corrections and alignments add to a step: `python -m benchmarks.numerics`, with Megatron installed.
 
 The model is the sweep's, 16 wide, with the options that reach most of them. Python is nearly all of its time, so a real
-model's ratio is smaller. The method is that of overhead.py; the baseline is Megatron with no patch at all.
+model's ratio is smaller. The method is that of overhead.py; the baseline is Megatron with no patch at all, whose
+router needs TransformerEngine on 0.13 to 0.16.
 """
 
 from __future__ import annotations
@@ -30,11 +31,12 @@ def serve_steps(options: list[str], numerics: str, connection: Connection, patch
     _, optimizer, run_schedule = step.trainer(cell, step.build(cell))
     for group in optimizer.param_groups:
         group["lr"] = 0.0  # so that both sides keep the same routes, and do the same work
+    clock = time.perf_counter if torch.cuda.is_available() else time.process_time
     while connection.recv():
-        began = time.perf_counter()
+        began = clock()
         run_schedule()
         optimizer.step()
-        connection.send((time.perf_counter() - began, []))
+        connection.send((clock() - began, []))
 
 
 def main() -> None:

@@ -28,6 +28,7 @@ _ROWS = r"(linear_proj|linear_fc2)\.weight"
 def initialize(cell):
     from megatron.core import parallel_state
 
+    parallel_state._POSITION_EMBEDDING_GLOBAL_RANKS = None  # 0.11 keeps the last layout's when it is destroyed
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=cell.tp,
         context_parallel_size=cell.cp,

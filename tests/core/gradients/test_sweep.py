@@ -2,6 +2,7 @@
 
 import collections
 import random
+import re
 
 import pytest
 
@@ -11,6 +12,8 @@ from tests.sweep.cells import every_cell
 from tests.sweep.run import by_layout, compiles, depends_on_layout, expected_outcome, sweep
 
 RELEASE = installed("megatron-core").version
+# Each option alone, and the side losses per token under sequence and context parallelism.
+SAMPLE = r"(?!recompute-modules)([^+]*|(sp|cp)\+[^+]*\+per-token\+uneven-mask)"
 
 
 def surprises(verdicts):
@@ -26,8 +29,9 @@ def test_a_seeded_slice():
 
 
 @pytest.mark.slow
-def test_every_cell():
-    cells = every_cell()
+@pytest.mark.parametrize("names", [SAMPLE, ".*"], ids=["sample", "all"])
+def test_the_cells(names):
+    cells = [cell for cell in every_cell() if re.fullmatch(names, cell.name)]
     unpatched, by_default, aligned = sweep(cells, stock), sweep(cells), sweep(cells, numerics="0.21")
     for verdicts in (unpatched, by_default, aligned):
         print(RELEASE, dict(collections.Counter(verdict.outcome for verdict in verdicts.values())))
