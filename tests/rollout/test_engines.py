@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from mcompat.rollout import _engines, check_agreement, sync_weights
+from mcompat.selftest.model.drivers import MBridge, MegatronBridge
 from tests.bridges import drivers
 from tests.support import processes, syncing
 from tests.support.syncing import BUCKET, TOKENS, outcome
@@ -35,7 +36,7 @@ def steps(kind, first, second, tp=1, **options):
     """The engine starts from `second`, gets `first` through mbridge, and `second` again through megatron-bridge."""
     drivers.start(tp=tp)
     engine, results = start_engine(kind, second.path, **options), []
-    for driver, checkpoint in ((drivers.MBridge(first.path), first), (drivers.MegatronBridge(second.path), second)):
+    for driver, checkpoint in ((MBridge(first.path), first), (MegatronBridge(second.path), second)):
         chunks = driver.build()
         result = {"no sync": outcome(check_agreement, chunks, engine, TOKENS)}
         with keeping_the_cache(kind, engine):
@@ -108,7 +109,7 @@ def vllms_objections(checkpoint):
     from vllm import SamplingParams
 
     drivers.start()
-    engine, driver = start_engine("vllm", checkpoint.path), drivers.MBridge(checkpoint.path)
+    engine, driver = start_engine("vllm", checkpoint.path), MBridge(checkpoint.path)
     sync = functools.partial(outcome, sync_weights, driver.build(), driver.bridge, engine)
     [model], results = engine.apply_model(lambda model: model), {}
     load = model.load_weights

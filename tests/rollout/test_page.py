@@ -7,6 +7,7 @@ import local_engines
 import pytest
 import torch
 
+from mcompat.selftest.model.drivers import MBridge
 from tests.bridges import drivers
 from tests.rollout.test_engines import run
 from tests.support.syncing import TOKENS
@@ -17,7 +18,7 @@ USE, *ENGINES = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 
 def follow(block, old, new):
     drivers.start()
-    driver = drivers.MBridge(new.path)
+    driver = MBridge(new.path)
     names = {"path": old.path, "actor": driver.build(), "bridge": driver.bridge, "sequences": TOKENS, "options": {}}
     for engine in ("vllm", "sglang"):
         if f"import {engine}" in block:
