@@ -20,6 +20,11 @@ _OFFLINE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
+# Those on the path belong to another interpreter. Megatron-LM's Makefile asks the second for a file's suffix.
+_TOOLS = {
+    "torchrun": '-m torch.distributed.run "$@"',
+    "python3-config": """-c 'import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))'""",
+}
 
 
 class Site(NamedTuple):
@@ -33,9 +38,9 @@ class Site(NamedTuple):
 
     def run(self, command, folder, **settings):
         """Run a command under `mcompat run`, and return what it printed."""
-        torchrun = folder / "torchrun"  # torch's own would start the interpreter that has torch alone
-        torchrun.write_text(f'#!/bin/sh\nexec "{self.python}" -m torch.distributed.run "$@"\n')
-        torchrun.chmod(0o755)
+        for name, arguments in _TOOLS.items():
+            (folder / name).write_text(f'#!/bin/sh\nexec "{self.python}" {arguments}\n')
+            (folder / name).chmod(0o755)
         env = {**os.environ, **_GIVEN["settings"], **_OFFLINE, "MASTER_PORT": _free_port(), **settings}
         env.update(
             HF_HOME=f"{folder}/cache",
