@@ -58,7 +58,7 @@ def _pairs(session: str, in_ci: str = "") -> Callable[[Any], Any]:
 
 
 @nox.session
-@_pairs("verl_sft", in_ci="0.7.1-mbridge-0.21.0-to-0.11.0")
+@_pairs("verl_sft", in_ci="0.7.1-mbridge-0.17.1-to-0.18.2")
 def verl_sft(session: nox.Session, pair: Pair) -> None:
     """verl's `sft_trainer`, with each bridge."""
     _run(session, pair, "verl")

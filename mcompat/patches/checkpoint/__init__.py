@@ -2,6 +2,7 @@
 
 FILES = (
     "resiliency",
+    "cached_metadata",
     "async_save",
     "save_strategy",
     "write_item",

@@ -20,6 +20,7 @@ _NORMS = (
     (".self_attention.q_layernorm.", ".self_attention.linear_q_up_proj.layer_norm_"),
     (".self_attention.kv_layernorm.", ".self_attention.linear_kv_up_proj.layer_norm_"),
 )
+RERUN_STATE = "rerun_state_machine"
 _CHAINS = ("", "chained_0.", "chained_1.", "chained_2.")
 
 
@@ -56,6 +57,16 @@ def _as_stored_generators(checkpoint: Checkpoint, entry: Any) -> Any:
                 entry, global_shape=(*shape, ranks), global_offset=(*offset, rank), replica_id=replica
             )
     return entry
+
+
+def has_other_rerun_state(checkpoint: Checkpoint, request: Any) -> bool:
+    """Megatron-LM's notes for repeating a faulty step have three layouts. They hold nothing that training needs."""
+    from megatron.core.dist_checkpointing import load_common_state_dict, mapping
+
+    asked = request.get(RERUN_STATE) if isinstance(request, dict) else None
+    if isinstance(asked, mapping.ShardedObject) and RERUN_STATE in load_common_state_dict(str(checkpoint.folder)):
+        return True  # 0.11 asks for one object, under the key that 0.12 and 0.13 give a part
+    return asked is not None and any(mismatches(checkpoint, [asked]))
 
 
 def with_stored_keys(checkpoint: Checkpoint, request: Any) -> Any:

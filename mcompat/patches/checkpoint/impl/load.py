@@ -16,7 +16,7 @@ from mcompat.distcp.stored import CONFIG, INDEX, Checkpoint
 from mcompat.errors import MCompatError, UsageError
 from mcompat.patches.checkpoint.impl.agreement import Ranks, as_torch_would_raise
 from mcompat.patches.checkpoint.impl.extra_state import ExtraStates
-from mcompat.patches.checkpoint.impl.keys import mismatches, with_stored_keys
+from mcompat.patches.checkpoint.impl.keys import RERUN_STATE, has_other_rerun_state, mismatches, with_stored_keys
 from mcompat.patches.checkpoint.impl.membership import Record
 from mcompat.patches.checkpoint.impl.request import Request
 from mcompat.patches.checkpoint.impl.resumption import Resumption, own_keys
@@ -106,6 +106,9 @@ class _Load:
             site.take_from(request)
         if wanted := {str(number): entry for member in members for number, entry in member.wanted.items()}:
             request[_WANTED] = wanted
+        self._skips_rerun_state = has_other_rerun_state(checkpoint, request)
+        if self._skips_rerun_state:
+            del request[RERUN_STATE]
         self.request = with_stored_keys(checkpoint, request)
         if self._sites and is_strict and (mismatch := next(mismatches(checkpoint, self.request), None)):
             raise as_torch_would_raise(f"{mismatch} ({checkpoint.folder})")
@@ -122,6 +125,8 @@ class _Load:
             site.put_into(state, loaded)
         for _, chain in optimizers.find(state):  # those that were not asked for
             chain[0].pop(optimizers.RECORD, None)
+        if self._skips_rerun_state:
+            state.pop(RERUN_STATE, None)
         self._extra_states.respell(state)
 
 
