@@ -26,7 +26,7 @@ _HOMES = {
     "backports.nvtx": ("patches.utils.impl.nvtx",),
     "backports.rng_states": ("patches.recompute.impl.rng_states",),
     "backports.rolling": ("patches.mtp.impl.rolling",),
-    "backports.stand_ins": ("patches.utils.impl.stand_ins",),
+    "backports.stand_ins": ("patches.utils.impl.stand_ins", "patches.inference.impl.wrapper_config"),
     "bridges": (),
     "bridges.declarations": ("weights",),
     "bridges.local_layers": ("patches.bridges.impl.local_layers",),

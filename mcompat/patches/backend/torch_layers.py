@@ -70,6 +70,7 @@ def keep_default_norm(block: ModuleType, journal: Journal) -> None:
 
     # Not undone, since the wrappers' import is not.
     vars(block).update(HAVE_TE=False, LayerNormImpl=block.FusedLayerNorm if installed("apex") else WrappedTorchNorm)
+    vars(block).setdefault("WrappedTorchNorm", WrappedTorchNorm)  # a star import finds it there without the backend
 
 
 def final_norm_to_match(original: Function) -> Function:

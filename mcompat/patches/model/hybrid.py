@@ -80,5 +80,4 @@ PATCH = Patch(
         ),
         wrap(f"{_MODEL}.__init__", accept_new_names, needed=all_of(_importable, lacks_parameter("hybrid_stack_spec"))),
     ],
-    covers=sorted({f"{_HYBRID}.{module}:{name}" for module, names, _ in _MODULES for name in names}),
 )

@@ -23,7 +23,7 @@ def add_an_empty_group(original: Function) -> Function:
         from megatron.core import parallel_state
 
         config, stages = kwargs["config"], parallel_state.get_pipeline_model_parallel_group()
-        has_experts = getattr(model_chunks[0].config, "num_moe_experts", None)
+        has_experts = getattr(getattr(model_chunks[0], "config", None), "num_moe_experts", None)
         if not has_experts or isinstance(stages, list) or (sums_once and config.use_distributed_optimizer):
             return groups, buffers
         if stages.size() > 1:

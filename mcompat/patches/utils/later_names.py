@@ -15,6 +15,7 @@ from mcompat.engine import Function, Patch, lacks_parameter, refuse, wrap
 from mcompat.patches._declare import Neutral, backport, backported_module, drop_neutral, names_in, on
 
 _SOURCE, _ORDER = "utils.later_helpers", "convert_schedule_table_to_order"
+_STAND_INS = "utils.stand_ins"
 _SOFTMAX = "megatron.core.fusions.fused_softmax:FusedScaleMaskSoftmax"
 
 # Each module, its names, and the releases that lack them.
@@ -60,8 +61,9 @@ PATCH = Patch(
     symptom="ImportError: cannot import name 'get_canonical_lr_for_logging'",
     when=on(">=0.11"),
     actions=[
-        *(each for module, name, range_ in (*_WORKING, *_REFUSING) for each in backport(module, name, _SOURCE, range_)),
-        backported_module("optimizer.muon", {_SOURCE: "get_megatron_muon_optimizer"}, "<0.16"),
+        *(each for module, name, range_ in _WORKING for each in backport(module, name, _SOURCE, range_)),
+        *(each for module, name, range_ in _REFUSING for each in backport(module, name, _STAND_INS, range_)),
+        backported_module("optimizer.muon", {_STAND_INS: "get_megatron_muon_optimizer"}, "<0.16"),
         *(drop_neutral(*row) for row in _KEYWORDS),
         wrap(f"{_SOFTMAX}.forward", accept_no_offset, needed=lacks_parameter("softmax_offset"), when=on("<0.15")),
     ],

@@ -30,7 +30,7 @@ HEAD = torch.linspace(-1, 1, 8)
 def _parameters(value):
     with contextlib.suppress(TypeError, ValueError):
         for position, p in enumerate(inspect.signature(value).parameters.values()):
-            place = "keyword" if p.kind is p.KEYWORD_ONLY else position
+            place = "keyword" if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) else position
             yield f"({p.name} at {place})"
             if p.default is not p.empty:
                 yield f"({p.name}={p.default!r})"

@@ -188,6 +188,8 @@ def what_the_release_lacks():
         term = term_at(location)
         if ":" in keyword:  # a form of call by position, for which PROGRAM has real calls
             continue
+        if "models.hybrid" in location and not installed("triton"):  # without it the old names do not import either
+            continue
         if keyword:
             callee = published.callee(published.likely(term))
             if callee and not {keyword, f"{keyword}=", "**kwargs"} & set(callee.parameters):

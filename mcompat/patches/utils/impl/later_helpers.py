@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from mcompat.engine import refuse
-
 
 def get_canonical_lr_for_logging(param_groups: Iterable[Mapping[str, Any]]) -> float | None:
     """The rate of the first group that no override touches. Before 0.16 a group shows that by its multiplier."""
@@ -62,15 +60,3 @@ def convert_schedule_table_to_order(
     backward = iter(chunk - num_model_chunks for _, chunk in schedule_table)
     steady = [step for chunk in forward[num_warmup_microbatches:] for step in (chunk, next(backward))]
     return [*forward[:num_warmup_microbatches], *steady, *backward]
-
-
-def get_overlap_moe_expert_parallel_comm_order(*args: Any, **kwargs: Any) -> Any:
-    refuse("get_overlap_moe_expert_parallel_comm_order()", since="0.16", until="0.20")
-
-
-def set_model_to_sequence_parallel(*args: Any, **kwargs: Any) -> Any:
-    refuse("set_model_to_sequence_parallel()", since="0.13")
-
-
-def get_megatron_muon_optimizer(*args: Any, **kwargs: Any) -> Any:
-    refuse("The Muon optimizer", since="0.16")

@@ -30,7 +30,11 @@ HybridDeviceOptimizer = _class("HybridDeviceOptimizer", since="0.12")
 Linear = _class("post_training.modelopt.layers.Linear", since="0.12")
 RouterGatingLinearFunction = _class("RouterGatingLinearFunction", "apply", since="0.13")
 HyperCommGrid = _class("HyperCommGrid", since="0.14")
-P2PCommunicator = _class("P2PCommunicator", since="0.14")
+get_megatron_muon_optimizer = _class("get_megatron_muon_optimizer", since="0.16")
+set_model_to_sequence_parallel = _class("set_model_to_sequence_parallel", since="0.13")
+get_overlap_moe_expert_parallel_comm_order = _class(
+    "get_overlap_moe_expert_parallel_comm_order", since="0.16", until="0.20"
+)
 DynamicInferenceRequest = _class("DynamicInferenceRequest", since="0.13")
 MaxSequenceLengthOverflowError = type("MaxSequenceLengthOverflowError", (Exception,), {})  # nothing raises it
 TESpecProvider = _class("TESpecProvider", since="0.13")
