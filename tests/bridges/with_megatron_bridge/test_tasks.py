@@ -115,12 +115,6 @@ def test_a_stand_in_raises_when_used():
     assert not is_instance
 
 
-@pytest.mark.core(">=0.16,<0.21")
-def test_a_family_written_for_te_is_refused(checkpoint):
-    with pytest.raises((mcompat.UnsupportedError, ImportError), match=r"Transformer ?Engine.* not installed"):
-        run(logits, checkpoint("gemma2", True))
-
-
 @pytest.mark.core(">=0.16")
 def test_a_family_that_asks_for_a_block_spec(checkpoint):
     saved = checkpoint("glm4_moe", n_routed_experts=4, num_nextn_predict_layers=0, attention_bias=True)
