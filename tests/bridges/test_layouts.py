@@ -15,9 +15,9 @@ from tests.bridges.drivers import (
     start,
 )
 from tests.bridges.test_saving import weights_in
-from tests.bridges.tiers import EACH_BRIDGE, NEWEST
+from tests.bridges.tiers import NEWEST, TWO_OF_EACH
 
-pytestmark = EACH_BRIDGE
+pytestmark = TWO_OF_EACH
 
 
 def padded(checkpoint, folder, **layout):

@@ -10,11 +10,11 @@ import mcompat
 from mcompat.rollout import check_agreement, sync_weights
 from tests.bridges import checkpoints
 from tests.bridges.drivers import BRIDGE, Driver, run, start
-from tests.bridges.tiers import EACH_BRIDGE, NEWEST
+from tests.bridges.tiers import NEWEST, TWO_OF_EACH
 from tests.support import syncing
 from tests.support.syncing import BUCKET, TOKENS, outcome
 
-pytestmark = EACH_BRIDGE
+pytestmark = TWO_OF_EACH
 SLOW = pytest.mark.slow
 PADDED = {"tp": 2, "fields": {"should_pad_vocab": True}}
 

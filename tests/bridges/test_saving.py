@@ -14,9 +14,9 @@ import mcompat
 from mcompat import hf_folder
 from mcompat.versions import matches
 from tests.bridges.drivers import BRIDGE, Driver, assert_exported, error_of, run, run_without, start
-from tests.bridges.tiers import EACH_BRIDGE, NEWEST
+from tests.bridges.tiers import NEWEST, TWO_OF_EACH
 
-pytestmark = EACH_BRIDGE
+pytestmark = TWO_OF_EACH
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

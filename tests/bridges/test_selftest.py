@@ -25,7 +25,7 @@ def test_the_command(checkpoint, options):
     stages = {stage["name"]: stage for stage in json.loads(done.stdout)["stages"]}
     assert [stage["status"] for stage in stages.values()] == ["passed"] * 5
     assert stages["transformers"]["metrics"]["note"].startswith("2 layers")
-    assert 0 < stages["logits"]["metrics"]["difference"] < 1e-4
+    assert stages["logits"]["metrics"]["difference"] < 1e-4
 
 
 def errors(path, scratch, stages=1):

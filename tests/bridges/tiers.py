@@ -16,3 +16,5 @@ EACH_BRIDGE = in_ci(["<0.12", ">=0.21"], [">=0.11"])
 NEWEST = in_ci([">=0.21"], [">=0.21"])
 # For what starts interpreters of its own.
 ONCE = in_ci(["<0.12"], ["==0.16.*"])
+# For what takes several ranks, and differs little between a bridge's releases.
+TWO_OF_EACH = in_ci(["<0.12", ">=0.21"], ["==0.16.*", ">=0.21"])
