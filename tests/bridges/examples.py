@@ -81,5 +81,6 @@ def names_of_qwen2_5_vl():
 @example("megatron-bridge-audio-sequence-parallel")
 def logits_of_qwen2_audio():
     with tempfile.TemporaryDirectory() as folder:
-        chunks = Driver(families.save(folder, "Qwen2AudioForConditionalGeneration")).build()
+        path = families.save(folder, "Qwen2AudioForConditionalGeneration")
+        chunks = Driver(path, position_embedding_type="rope").build()  # megatron-bridge 0.4 forgets that
     return forward(chunks, {"input_ids": torch.arange(8)[None]})

@@ -78,12 +78,12 @@ def fit_attention_and_mlp(original: Function) -> Function:
 
 
 def fit_layers(original: Function) -> Function:
-    from mcompat.patches.groups.impl.own_layers import fit_calls
+    from mcompat.patches.groups.impl.own_layers import fit_calls, is_from_core
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         # A framework's own block knows how to call its layers.
-        for layer in self.layers if type(self).forward.__module__.startswith("megatron.core.") else ():
+        for layer in self.layers if is_from_core(type(self).forward) else ():
             fit_calls(layer, _always_handed())
 
     return __init__
@@ -101,7 +101,8 @@ PATCH = Patch(
         wrap(f"{_TRANSFORMER}.spec_utils:build_module", fit_keywords, confirm=mentions("submodules")),
         _wrap("mlp:MLP.as_mlp_submodule", fit_dense_mlp, "is_mtp_layer", ">=0.18"),
         _wrap("attention:Attention.__init__", fit_core_attention, "submodules", ">=0.16"),
-        _wrap("transformer_layer:TransformerLayer.__init__", fit_attention_and_mlp, "submodules", ">=0.12"),
+        _wrap("transformer_layer:TransformerLayer.__init__", fit_attention_and_mlp, "submodules", ">=0.12,<0.21"),
+        _wrap("transformer_layer:_TransformerLayer.__init__", fit_attention_and_mlp, "submodules", ">=0.21"),
         _wrap("transformer_block:TransformerBlock.__init__", fit_layers, "spec", ">=0.12"),
     ],
     refuses=[

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from mcompat.versions import matches
 from tests.support.examples import example
 from tests.support.processes import patched, stock
 
@@ -17,7 +18,8 @@ def parsed():
 def test_the_removed_argument_keeps_its_default_and_nothing_else_changes():
     published = stock(parsed)
     assert "moe_use_legacy_grouped_gemm" not in published
-    assert patched(parsed) == {**published, "moe_use_legacy_grouped_gemm": "False"}
+    renamed = {"hybrid_context_parallel": "False", "logits_load_dir": "None"} if matches(">=0.21") else {}
+    assert patched(parsed) == {**published, **renamed, "moe_use_legacy_grouped_gemm": "False"}
 
 
 @example("training-args-legacy-grouped-gemm training-args-wandb-run-id", "--wandb-run-id")

@@ -63,6 +63,10 @@ class Fitted:
         return self._cls(*args, **kwargs)
 
 
+def is_from_core(function: Any) -> bool:
+    return (function.__module__ or "").startswith("megatron.core.")
+
+
 def _has_router(module: Any) -> bool:
     return any(hasattr(part, "router") for part in module.modules())
 
@@ -81,7 +85,7 @@ def _fit_call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
 def fit_calls(module: Any, always_handed: Collection[str]) -> None:
     """A hook, for a module whose every call would otherwise be a TypeError."""
     forward = getattr(type(module), "forward", None)
-    if forward is None or "forward" in vars(module) or forward.__module__.startswith("megatron.core."):
+    if forward is None or "forward" in vars(module) or is_from_core(forward):
         return
     accepted = keywords_of(forward)
     if accepted is not None and any(keyword not in accepted for keyword in always_handed):
