@@ -66,6 +66,7 @@ def wait_for_import(device_only: bool = False) -> None:
 def arm() -> None:
     """Start now if there is something to patch or a setting to check; otherwise wait."""
     wait_for_import()
-    has_settings = any(name.upper().startswith("MCOMPAT_") for name in os.environ)
+    ours = (name for name in os.environ if name.upper().startswith("MCOMPAT_"))
+    has_settings = any(not name.startswith(("MCOMPAT_MATRIX_", "MCOMPAT_TEST_")) for name in ours)
     if has_settings or any(name in sys.modules for name in _PACKAGES):
         _start(device_only=False)

@@ -14,7 +14,7 @@ import functools
 import warnings
 from typing import Any
 
-from mcompat.engine import Function, Patch, add, has_parameter, lacks_parameter, mentions, wrap
+from mcompat.engine import Function, Patch, add, lacks_parameter, mentions, wrap
 from mcompat.patches import _shadow
 from mcompat.patches._declare import on
 from mcompat.patches.attention._shared import Argument
@@ -67,7 +67,7 @@ PATCH = Patch(
     actions=[
         add(f"{MODULE}:warnings", lambda: warnings, when=on("<0.16")),
         wrap(TARGET, one_layer_at_a_time, needed=mentions("recompute_num_layers must be 1 for MTP recompute")),
-        wrap(TARGET, keep_packing_aside, needed=has_parameter("forward_func"), when=on(">=0.16,<0.18")),
+        wrap(TARGET, keep_packing_aside, confirm=mentions("checkpoint"), when=on(">=0.16,<0.18")),
         wrap(TARGET, take_the_mask, needed=lacks_parameter("padding_mask"), when=on(">=0.18,<0.19")),
     ],
 )
