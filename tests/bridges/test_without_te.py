@@ -72,6 +72,8 @@ def test_the_gradient_norm_counts_every_shard(checkpoint):
 
 
 def states_with_te(folder):
+    if BRIDGE == "megatron-bridge":
+        __import__("megatron.bridge.peft.utils")  # 0.2 has not yet, and the patch would be pending
     sys.path.append(folder)
     mcompat.revert()
     del os.environ["MCOMPAT_DEVICE"]  # which would hide it

@@ -22,6 +22,11 @@ def _withdrawn(cls):
     return {f"{name}=" for name, field in getattr(cls, "__dataclass_fields__", {}).items() if not field.init}
 
 
+def _is_added_by_a_patch(member):
+    home = getattr(member, "__globals__", {}).get("__name__", "")
+    return home.startswith("mcompat.") and not hasattr(member, "__wrapped__")
+
+
 def compare_with_imported_modules(package):
     """What is wrong, and how many signatures were compared."""
     world, wrong, compared = api.load().world(installed().version), [], 0
@@ -34,6 +39,7 @@ def compare_with_imported_modules(package):
                 wrong.append(f"{name}:{key} is not in the data")
             elif isinstance(value, (Class, Function)) and value.location == f"{name}:{key}" and real.__module__ == name:
                 members = [m for m in vars(real) if not m.startswith("_")] if isinstance(real, type) else []
+                members = [m for m in members if not _is_added_by_a_patch(vars(real)[m])]
                 wrong += [f"{key}.{m}" for m in members if isinstance(world.attribute(Instance(value), m), Problem)]
                 function = real.__init__ if isinstance(real, type) else real
                 callee = world.callee(value)
