@@ -148,6 +148,14 @@ _CORRECTED = _standing(
         "mtp-empty-mask",
     ),
     Difference(
+        "mtp-position-copy",
+        ">=0.12",
+        lambda job: job.mtp_num_layers and job.pp > 1 and job.position_embedding_type == "learned_absolute",
+        "Under pipelining, multi-token prediction trains a copy of the learned positions that is not tied to the "
+        "first stage's, so each gets only part of the gradient, on 0.21 too. Training is refused.",
+        "mtp-position-copy",
+    ),
+    Difference(
         "mtp-gradient-summed",
         ">=0.12,<0.13",
         lambda job: job.mtp_num_layers and job.tp > 1,
@@ -404,14 +412,6 @@ _REMAINING = (
         "Called without labels, the model adds no multi-token prediction loss; from 0.19 it makes the labels from "
         "its input.",
         "Pass labels if the prediction block should be trained.",
-    ),
-    Difference(
-        "mtp-position-copy",
-        ">=0.12",
-        lambda job: job.mtp_num_layers and job.pp > 1 and job.position_embedding_type == "learned_absolute",
-        "Under pipelining, multi-token prediction trains a copy of the learned positions that is not tied to the "
-        "first stage's, so each gets only part of the gradient, on 0.21 too.",
-        "Use rotary positions, or one pipeline stage.",
     ),
     Difference(
         "gated-delta-norm",

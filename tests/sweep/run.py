@@ -143,11 +143,7 @@ def expected_outcome(cell):
         cell.recompute == "modules" and matches("<0.12"),
         cell.capacity and cell.has("allgather") and matches("<0.12"),
         cell.balancing == "global_aux_loss" and matches("<0.15"),
+        cell.has("padding-mask") and matches("<0.16"),
+        cell.mtp and cell.pp > 1 and cell.has("learned-positions"),
     ]
-    if any(lacking):
-        return "refused"
-    if cell.has("padding-mask") and matches("<0.16"):
-        return "refused" if cell.pp == 1 else "fails"  # an argument of the call, which a later stage never gets to make
-    if cell.mtp and cell.pp > 1 and cell.has("learned-positions"):
-        return "wrong"  # the table's mtp-position-copy, which 0.21 has too
-    return "agrees"
+    return "refused" if any(lacking) else "agrees"

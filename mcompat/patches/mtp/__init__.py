@@ -13,4 +13,5 @@ FILES = (
     "default_weight",
     "padding_mask",
     "unused_output_weight",
+    "position_copy",
 )

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 from mcompat.engine import Action, Function, mentions, wrap
@@ -25,12 +23,3 @@ def wrap_loss(make: Callable[[Any], Function]) -> list[Action]:
     return [
         wrap(target, make, needed=mentions("MTPLossAutoScaler"), when=on(range_)) for target, range_ in _LOSSES.items()
     ]
-
-
-@contextlib.contextmanager
-def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

@@ -12,8 +12,9 @@ from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, wrap
 from mcompat.patches._noticing import corrected_if
+from mcompat.patches._shadow import setting
 from mcompat.patches.attention._shared import Argument
-from mcompat.patches.mtp._targets import ROLL, setting, wrap_loss
+from mcompat.patches.mtp._targets import ROLL, wrap_loss
 
 ID = "mtp-empty-mask"
 # The loss mask, as far as it has been shifted.

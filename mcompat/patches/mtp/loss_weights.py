@@ -14,8 +14,9 @@ from typing import Any
 from mcompat.engine import Function, Patch, mentions, signature_of, wrap
 from mcompat.patches import _shadow
 from mcompat.patches._declare import on
+from mcompat.patches._shadow import setting
 from mcompat.patches.attention._shared import Argument
-from mcompat.patches.mtp._targets import BLOCK, MODULE, setting, wrap_loss
+from mcompat.patches.mtp._targets import BLOCK, MODULE, wrap_loss
 from mcompat.versions import matches
 
 # What the gradient of each depth still to come is multiplied by.

@@ -13,7 +13,8 @@ from typing import Any
 from mcompat.engine import Function, Patch, has_parameter, lacks_parameter, wrap
 from mcompat.patches import _shadow
 from mcompat.patches._declare import on
-from mcompat.patches.mtp._targets import LAYER, setting
+from mcompat.patches._shadow import setting
+from mcompat.patches.mtp._targets import LAYER
 
 # The whole micro-batch's, as far as it has been shifted.
 _mask: ContextVar[Any] = ContextVar("mask", default=None)

@@ -17,8 +17,9 @@ from typing import Any
 from mcompat.engine import Function, Patch, corrected, mentions, not_, wrap
 from mcompat.patches import _shadow
 from mcompat.patches._declare import on
+from mcompat.patches._shadow import setting
 from mcompat.patches.attention._shared import Argument
-from mcompat.patches.mtp._targets import BLOCK, LAYER, POSTPROCESS, ROLL, setting
+from mcompat.patches.mtp._targets import BLOCK, LAYER, POSTPROCESS, ROLL
 
 ID = "local-attention-mtp"
 _REJECTS_PACKING = mentions("multi token prediction + sequence packing is not yet supported.")

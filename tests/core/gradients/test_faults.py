@@ -3,6 +3,8 @@
 import pytest
 
 from mcompat.patches.manifest import PATCHES
+from tests.support.processes import fresh, patched
+from tests.sweep import oracle, step
 from tests.sweep.cells import cell
 from tests.sweep.run import sweep
 
@@ -64,6 +66,36 @@ def test_a_stage_without_experts_joins_their_gradient_norm():
 def test_a_balancing_loss_that_the_release_lacks_is_refused_on_every_stage():
     case = cell("pp", "global_aux_loss")
     assert [sweep([case], skip=skip)[case].outcome for skip in ("global-aux-loss-absent", ())] == ["wrong", "refused"]
+
+
+@pytest.mark.core(">=0.12")
+@pytest.mark.ci("0.12", "0.21")
+def test_two_copies_of_the_learned_positions_are_refused_on_every_stage():
+    case = cell("pp", "mtp", "learned-positions")
+    outcomes = [sweep([case], numerics="0.21", skip=skip)[case].outcome for skip in ("mtp-position-copy", ())]
+    assert outcomes == ["wrong", "refused"]
+
+
+def wrap_with_frozen_positions():
+    step.initialize(case := cell("pp", "mtp", "learned-positions"))
+    [model] = step.build(case)
+    model.embedding.position_embeddings.requires_grad_(False)
+    return step.trainer(case, [model])[2]()
+
+
+@pytest.mark.core(">=0.12")
+@pytest.mark.ci("0.16")
+def test_frozen_positions_may_have_two_copies():
+    _, [first, second] = patched(wrap_with_frozen_positions, ranks=2)
+    expected = fresh(oracle.step, cell("pp", "mtp", "learned-positions"))["loss"]
+    assert first["loss"] + second["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.core("<0.16")
+@pytest.mark.ci("0.13")
+def test_a_padding_mask_that_the_release_lacks_is_refused_on_every_stage():
+    cells = [cell(layout, "padding-mask") for layout in ("pp", "vpp")]
+    assert [verdict.outcome for verdict in sweep(cells).values()] == ["refused"] * 2
 
 
 @pytest.mark.parametrize(("patch", "case", "symptom"), list(cases()))

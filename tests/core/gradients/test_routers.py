@@ -86,6 +86,7 @@ def routes():
 @example("expert-gradient-average")
 @example("stage-without-experts")
 @example("mtp-unused-output-weight")
+@example("mtp-position-copy")
 @example("loss-of-gathered-logits")
 @example("label-smoothing-whole-vocabulary")
 def a_step():
