@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from mcompat._together import from_every_rank
 from mcompat.errors import MCompatError, RolloutError, UsageError
 
 
@@ -33,9 +34,7 @@ class Together:
             failure = type(error), str(error)
         elif error:
             failure = RolloutError, f"{type(error).__name__}: {error}"
-        gathered: list[Any] = [(failure, value)] * torch.distributed.get_world_size()
-        if len(gathered) > 1:
-            torch.distributed.all_gather_object(gathered, (failure, value))
+        gathered = from_every_rank((failure, value))
         for rank, (failure, _) in enumerate(gathered):
             if failure:
                 kind, message = failure
