@@ -3,7 +3,10 @@
 A framework's own block or subclass passes on what its own release hands it. Each keyword that the installed release
 lacks is accepted at the value that turns its feature off, and refused otherwise. `name` only selects a quantization
 recipe, which those releases find without it, and attention and dense MLPs never read `is_mtp_layer`. `padding_mask` is
-treated as in [`forward-padding-mask`](#forward-padding-mask). On 0.21 a layer takes `hidden_states` by name again.
+treated as in [`forward-padding-mask`](#forward-padding-mask).
+
+From 0.21 the transformer and Mamba layers take `hidden_states` by position only. Frameworks' own blocks pass it by
+name, as Megatron's did, and now may again.
 """
 
 from __future__ import annotations
@@ -55,6 +58,12 @@ _TARGETS = (
     (f"{_MOE}.forward", _none("0.20", "input_ids", "packed_seq_params"), "<0.20"),
 )
 _MASKED = [f"{cls}.forward" for cls in (_BLOCK, _LAYER, _MOE)]
+_BASE_LAYER = "megatron.core.transformer.transformer_layer:_TransformerLayer"
+_BY_POSITION = (
+    f"{_BASE_LAYER}.forward",
+    f"{_BASE_LAYER}._forward_attention",
+    "megatron.core.ssm.mamba_layer:MambaLayer.forward",
+)
 
 
 def accept_groups(original: Function) -> Function:
@@ -78,18 +87,17 @@ def accept_groups(original: Function) -> Function:
 
 
 def accept_by_name(original: Function) -> Function:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not args and "hidden_states" in kwargs:
             args = (kwargs.pop("hidden_states"),)
         return original(self, *args, **kwargs)
 
-    return forward
+    return method
 
 
-def _takes_by_position_only(forward: Function) -> bool:
-    while hasattr(forward, "__wrapped__"):
-        forward = forward.__wrapped__
-    return forward.__code__.co_posonlyargcount > 1
+def is_by_position(method: Function) -> bool:
+    parameter = signature_of(method).parameters.get("hidden_states")
+    return parameter is not None and parameter.kind is parameter.POSITIONAL_ONLY
 
 
 PATCH = Patch(
@@ -103,9 +111,9 @@ PATCH = Patch(
             for each in _MASKED
         ),
         wrap(f"{_MLP}.__init__", accept_groups, needed=lacks_parameter("pg_collection"), when=on("<0.20")),
-        wrap(f"{_LAYER}.forward", accept_by_name, needed=_takes_by_position_only, when=on(">=0.21")),
+        *(wrap(target, accept_by_name, needed=is_by_position, when=on(">=0.21")) for target in _BY_POSITION),
     ],
-    covers=[f"{_LAYER}.forward(hidden_states)"],
+    covers=[f"{target.replace(':_', ':')}(hidden_states)" for target in _BY_POSITION],
     refuses=[
         *(f"{target.removesuffix('.__init__')}({keyword})" for target, keywords, _ in _TARGETS for keyword in keywords),
         *(f"{target}(padding_mask)" for target in _MASKED),

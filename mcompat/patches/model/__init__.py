@@ -9,5 +9,4 @@ FILES = (
     "unused_keywords",
     "fresh_value_head",
     "own_layer_constructor",
-    "hidden_states_keyword",
 )

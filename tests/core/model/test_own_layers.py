@@ -15,7 +15,7 @@ def layer_and_input():
     return model.decoder.layers[0], torch.randn(4, 2, model.config.hidden_size)
 
 
-@example("layer-hidden-states-keyword")
+@example("layer-keywords", core=">=0.21")
 def by_name_and_by_position():
     layer, states = layer_and_input()
     return layer(hidden_states=states, attention_mask=None)[0].detach(), layer(states, attention_mask=None)[0].detach()
