@@ -137,7 +137,7 @@ def depends_on_layout(cell):
 
 
 def expected_outcome(cell):
-    """With every alignment on. A cell may be refused only for a feature that the release lacks."""
+    """With every alignment on: refused only for what the release lacks or no release trains rightly."""
     lacking = [
         cell.mtp and (cell.value_head or matches("<0.12")),
         cell.recompute == "modules" and matches("<0.12"),
