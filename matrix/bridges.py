@@ -17,8 +17,8 @@ _TRANSFORMERS_5 = [
     if row.bridge == MEGATRON_BRIDGE and row.transformers.startswith("4")
 ]
 
-# mbridge has one release, so CI takes the oldest core, the newest, and one between them.
-_MBRIDGE_IN_CI = ("0.11.0", "0.16.1", "0.21.0")
+# CI takes mbridge on the oldest and the newest core, and each final release of megatron-bridge.
+_MBRIDGE_IN_CI = ("0.11.0", "0.21.0")
 
 # What megatron-bridge imports besides torch and transformers. TransformerEngine, apex and modelopt stay out.
 _EXTRAS = ("omegaconf", "pillow")
@@ -39,8 +39,12 @@ def environment(row: BridgeRow, *more: str) -> Path:
     return environments.row(f"{name(row)}-more" if more else name(row), stack, [*wheels, *more], [transformers])
 
 
+def _in_ci(row: BridgeRow) -> bool:
+    return "rc" not in row.version if row.bridge == MEGATRON_BRIDGE else row.core in _MBRIDGE_IN_CI
+
+
 def _each(rows: Sequence[BridgeRow]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    in_ci = [name(row) for row in rows if row.bridge == MEGATRON_BRIDGE or row.core in _MBRIDGE_IN_CI]
+    in_ci = [name(row) for row in rows if _in_ci(row)]
     return nox.parametrize("row", run.tiers([name(row) for row in rows], in_ci, rows))
 
 
