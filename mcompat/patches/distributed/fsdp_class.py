@@ -9,6 +9,7 @@
 
 `distributed.custom_fsdp` and `fsdp.mcore_fsdp_adapter` give that same class where they are absent. From 0.14 Megatron
 accepts `use_custom_fsdp` and reads only `use_megatron_fsdp`, so wrapping a model with the first sets the second.
+0.14's wrapper reads internals that newer torch, such as 2.13, no longer has. There it is refused.
 
 It can go when frameworks stop naming the wrapper in `isinstance`.
 """
@@ -56,7 +57,14 @@ def read_old_flag(original: Function) -> Function:
         config = configuration.get(args, kwargs)
         if getattr(config, "use_custom_fsdp", False):
             config.use_megatron_fsdp = True
-        original(*args, **kwargs)
+        try:
+            original(*args, **kwargs)
+        except AttributeError as error:
+            if error.name != "child_to_root_mapping":
+                raise
+            refuse(
+                "Megatron's FSDP on this torch", since="0.15", why="0.14 reads device meshes as older torch kept them"
+            )
 
     return __init__
 

@@ -19,6 +19,13 @@ def softmax(offset=None):
     return module(torch.arange(8.0).view(1, 1, 2, 4), None, offset)
 
 
+@example("later-helpers", core="<0.16")
+def rates_after_a_sync():
+    ddp, optimizer = training.wrap(models.gpt(), lr=0.25)
+    ddp.finish_grad_sync(force_all_reduce=False)
+    return optimizer.param_groups[0]["lr"]
+
+
 def helpers():
     from megatron.core import parallel_state
     from megatron.core.dist_checkpointing.strategies.base import StrategyAction, get_default_strategy
