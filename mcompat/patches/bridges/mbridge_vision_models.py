@@ -3,6 +3,7 @@
 - Qwen2.5-VL raises on a video, and ignores one that comes with an image.
 - Its tower has the sizes of the released models whatever the config says, and the language model's epsilon.
 - It cannot read a checkpoint under the names that transformers gives since 4.52. Such a one now keeps its names.
+- Under transformers 5 it looks for the language model's sizes outside `text_config`.
 - Its attention, and Gemma 3's layers, reject keywords that newer cores pass as None.
 - Gemma 3's attention rejects the process groups that cores from 0.14 hand it, and that it does not use.
 - Qwen2.5-VL and GLM-4V reject `loss_mask`, which now goes to the language model.
@@ -18,6 +19,7 @@ from mcompat.engine import Function, Patch, corrected, lacks_parameter, mentions
 from mcompat.patches.bridges._qwen3_vl import rejects
 from mcompat.patches.bridges._targets import MBRIDGE
 from mcompat.patches.bridges.qwen3_vl_loss_mask import forward_loss_mask
+from mcompat.patches.bridges.rope_theta import reading_own_config
 
 _QWEN = "mbridge.models.qwen2_5_vl"
 _TOWER = {
@@ -132,6 +134,10 @@ PATCH = Patch(
         wrap("mbridge.models.glm4_vl.model:Glm4VLModel.forward", forward_loss_mask, needed=rejects("loss_mask")),
         wrap(f"{_BRIDGE}._build_config", note_tower, confirm=mentions("mrope_section")),
         wrap(f"{_QWEN}:get_vision_model_config", size_tower, confirm=mentions("fullatt_block_indexes")),
+        *(
+            wrap(f"{_BRIDGE}._weight_to_{side}_format", reading_own_config, confirm=mentions("num_key_value_heads"))
+            for side in ("hf", "mcore")
+        ),
         wrap(f"{_BRIDGE}._get_safetensor_io", note_names, needed=_OLD_READER),
         wrap(f"{_BRIDGE}._weight_name_mapping_mcore_to_hf", use_stored_names, confirm=mentions("_DIRECT_MAPPING")),
         wrap(f"{_QWEN}.attention:Qwen2_5VLSelfAttention.forward", drop_unset, needed=rejects("rotary_pos_cos_sin")),

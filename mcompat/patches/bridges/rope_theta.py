@@ -44,7 +44,7 @@ def for_provider(original: Function) -> Function:
 
 
 _argument = reading(lambda self, hf_config, *args, **kwargs: hf_config)
-_attribute = reading(lambda self, *args, **kwargs: self.hf_config)
+reading_own_config = reading(lambda self, *args, **kwargs: self.hf_config)
 _pretrained = reading(lambda self, *args, **kwargs: getattr(self.hf_pretrained, "config", self.hf_pretrained))
 
 PATCHES = (
@@ -55,8 +55,8 @@ PATCHES = (
         kind="correction",
         actions=[
             wrap(f"{BRIDGE}.__init__", _argument, confirm=mentions("_build_config")),
-            wrap(f"{BRIDGE}.set_extra_args", _attribute, confirm=mentions("_build_config")),
-            wrap(f"{BRIDGE}.get_model", _attribute, confirm=mentions("_model_provider")),
+            wrap(f"{BRIDGE}.set_extra_args", reading_own_config, confirm=mentions("_build_config")),
+            wrap(f"{BRIDGE}.get_model", reading_own_config, confirm=mentions("_model_provider")),
         ],
     ),
     Patch(

@@ -89,4 +89,7 @@ def test_qwen2_5_vl_with_a_video_under_the_newer_names(tmp_path, with_image):
     inputs = {"input_ids": torch.tensor([tokens]), "pixel_values_videos": pixels[0], "video_grid_thw": grid}
     if with_image:
         inputs.update(pixel_values=pixels[1], image_grid_thw=grid)
-    torch.testing.assert_close(run(with_pictures, str(tmp_path), inputs), model(**inputs).logits, rtol=0, atol=1e-4)
+    # Without the kinds, transformers 5 numbers the pictures' tokens as text.
+    kinds = (inputs["input_ids"] == image) + 2 * (inputs["input_ids"] == video)
+    expected = model(**inputs, mm_token_type_ids=kinds).logits
+    torch.testing.assert_close(run(with_pictures, str(tmp_path), inputs), expected, rtol=0, atol=1e-4)

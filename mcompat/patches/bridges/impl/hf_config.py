@@ -69,6 +69,10 @@ def as_in_transformers_4(config: Any) -> Iterator[None]:
     if not hasattr(text, "tie_word_embeddings") and hasattr(config, "tie_word_embeddings"):
         attributes["tie_word_embeddings"] = config.tie_word_embeddings
     with ExitStack() as shadows:
+        if getattr(config, "model_type", None) == "qwen2_5_vl":  # transformers 4 passes these on to the text config
+            for name, value in vars(text).items():
+                if not hasattr(config, name):
+                    shadows.enter_context(attribute(config, name, value))
         for name, value in attributes.items():
             for owner in (text, config) if text is not config and name not in vars(config) else (text,):
                 shadows.enter_context(attribute(owner, name, value))
