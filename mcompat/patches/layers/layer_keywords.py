@@ -113,7 +113,7 @@ PATCH = Patch(
         wrap(f"{_MLP}.__init__", accept_groups, needed=lacks_parameter("pg_collection"), when=on("<0.20")),
         *(wrap(target, accept_by_name, needed=is_by_position, when=on(">=0.21")) for target in _BY_POSITION),
     ],
-    covers=[f"{target.replace(':_', ':')}(hidden_states)" for target in _BY_POSITION],
+    covers=[f"{target}(hidden_states)" for target in _BY_POSITION],
     refuses=[
         *(f"{target.removesuffix('.__init__')}({keyword})" for target, keywords, _ in _TARGETS for keyword in keywords),
         *(f"{target}(padding_mask)" for target in _MASKED),
