@@ -67,7 +67,9 @@ def bridges_transformers5(session: nox.Session, row: BridgeRow) -> None:
 @nox.parametrize("row", [*BRIDGE_ROWS, *_TRANSFORMERS_5], ids=[name(row) for row in (*BRIDGE_ROWS, *_TRANSFORMERS_5)])
 def bridges_full(session: nox.Session, row: BridgeRow) -> None:
     """`bridges` with its slow tests. Two rows download SmolLM2."""
-    run.pytest(session, environment(row), "tests/bridges", slow=True)
+    # Under transformers 5 those releases refuse Gemma 3, and their Qwen2.5-VL raises.
+    families = ("-k", "not (gemma or qwen2_5_vl or qwen-vl-arguments)") if row in _TRANSFORMERS_5 else ()
+    run.pytest(session, environment(row), "tests/bridges", *families, slow=True)
 
 
 _MEGATRON_BRIDGE_ROWS = [row for row in BRIDGE_ROWS if row.bridge == MEGATRON_BRIDGE]

@@ -29,7 +29,8 @@ def _saved(family):
     " mbridge-shards mbridge-padded-vocabulary mbridge-detached-export mbridge-critic-folders mbridge-strict-saving"
     " megatron-bridge-padded-vocabulary megatron-bridge-detached-export megatron-bridge-critic-folders"
     " megatron-bridge-strict-saving megatron-bridge-save-without-modelopt megatron-bridge-tied-stages"
-    " megatron-bridge-dense-layers megatron-bridge-rope-override",
+    " megatron-bridge-dense-layers megatron-bridge-rope-override"
+    " mbridge-quantized-weights megatron-bridge-quantized-weights",
     "llama",
 )
 def logits_and_export(family):

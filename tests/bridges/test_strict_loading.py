@@ -74,6 +74,13 @@ def test_a_missing_weight_is_an_error_on_every_rank(checkpoint):
         assert expected in first
 
 
+@pytest.mark.slow
+def test_a_missing_expert_is_an_error_on_the_ranks_that_hold_the_others(checkpoint):
+    expert = "model.layers.1.mlp.experts.3.up_proj.weight"
+    for error in run(error_of, round_trip, checkpoint("qwen3_moe", without=(expert,)), ep=2, ranks=2):
+        assert expert in error
+
+
 def partially(checkpoint, *patterns, **layout):
     mcompat.allow_partial_load(*patterns)
     return round_trip(checkpoint, **layout)[1]

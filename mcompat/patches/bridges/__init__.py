@@ -2,6 +2,7 @@
 
 FILES = (
     "optional_imports",
+    "quantized_weights",  # before strict loading, which builds the tasks of a stream
     "mbridge_shards",
     "mbridge_strict_loading",
     "mbridge_tied_embeddings",
@@ -33,6 +34,13 @@ FILES = (
     "qwen3_vl_merger",
     "own_windows",
     "audio_sequence_parallel",
+    "family_weights",
+    "olmoe_norms",
+    "ministral",
+    "gemma3_images",
+    "gemma3_projector",
+    "qwen_vl_arguments",
+    "qwen3_vl_local_attention",
     "qwen3_vl_rotary",
     "qwen3_vl_loss_mask",
 )

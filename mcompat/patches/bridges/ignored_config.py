@@ -12,7 +12,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, has_parameter, mentions, wrap
+from mcompat.engine import Function, Patch, corrected, has_parameter, mentions, wrap
+from mcompat.patches.attention import latent_softmax_scale
 from mcompat.patches.bridges._targets import (
     AUTO_BRIDGE,
     BRIDGE,
@@ -81,6 +82,20 @@ def hold_to_config(original: Function) -> Function:
     return __init__
 
 
+def scale_as_transformers(original: Function) -> Function:
+    """Before 0.14 the softmax scale comes from `mscale`. Megatron's own models keep that."""
+    by_all_dim = latent_softmax_scale.scale_by_all_dim(original)
+
+    def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        if not getattr(config, "_mcompat_notes", {}).get("latent_yarn"):
+            return original(self, config, *args, **kwargs)
+        if config.mscale != config.mscale_all_dim and config.rotary_scaling_factor > 1:
+            corrected("mbridge-ignored-config", "the attention's scale would not follow the config's mscale_all_dim")
+        return by_all_dim(self, config, *args, **kwargs)
+
+    return __init__
+
+
 _MODEL = wrap(
     "megatron.core.models.gpt.gpt_model:GPTModel.__init__",
     hold_to_config,
@@ -97,6 +112,12 @@ PATCHES = (
         actions=[
             wrap(f"{LLM_BRIDGE}._build_base_config", for_mbridge, confirm=mentions("extra_args")),
             wrap(f"{BRIDGE}.get_model", read_rope_again, confirm=mentions("_model_provider")),
+            wrap(
+                f"{latent_softmax_scale.MODULE}:MultiLatentAttention.__init__",
+                scale_as_transformers,
+                confirm=mentions("_yarn_get_mscale"),
+                when={"megatron-core": "<0.14"},
+            ),
             _MODEL,
         ],
     ),

@@ -2,6 +2,7 @@
 
 - DeepSeek-V3 is always read as an FP8 checkpoint, which takes bf16, an index, triton and a GPU. One that is not
   quantized is now read like any other.
+- From core 0.21, DeepSeek-V3 without a `q_lora_rank` gets a norm on its queries that it does not have.
 - `freeze_moe_router` fails on a router or a shared expert whose bias or gate is None.
 - `freeze_moe_router` and `make_value_model` miss the language model inside a vision-language model.
 
@@ -30,6 +31,21 @@ def read_plain_weights(original: Function) -> Function:
         return original(self, weights_path) if is_quantized else plain
 
     return _get_safetensor_io
+
+
+def without_query_norm(original: Function) -> Function:
+    def _resolve_qk_norm_config(self: Any, submodules: Any) -> Any:
+        from megatron.core.transformer.identity_op import IdentityOp
+
+        # Megatron's own models may want that norm, so this is only for a config that came from transformers.
+        if self.config.q_lora_rank is not None or not getattr(self.config, "_mcompat_notes", {}).get("latent"):
+            return original(self, submodules)
+        with attribute(self.config, "q_lora_rank", 1):  # the keys and values are built as they are with one
+            classes = original(self, submodules)
+        unused = dict.fromkeys(("linear_q_up_proj", "q_layernorm"), IdentityOp)
+        return {**classes, **unused, "linear_q_proj": submodules.linear_q_proj}
+
+    return _resolve_qk_norm_config
 
 
 def in_the_language_model(original: Function) -> Function:
@@ -61,6 +77,12 @@ PATCH = Patch(
     when=MBRIDGE,
     actions=[
         wrap(f"{_DEEPSEEK}._get_safetensor_io", read_plain_weights, confirm=mentions("DequantFP8SafeTensorIO")),
+        wrap(
+            "megatron.core.transformer.multi_latent_attention:MLASelfAttention._resolve_qk_norm_config",
+            without_query_norm,
+            confirm=mentions("QKNormConfigResolver"),
+            when={"megatron-core": ">=0.21"},
+        ),
         wrap(f"{_CALLBACKS}:freeze_moe_router", spare_absent_parameters, needed=_MISSES_WRAPPERS),
         wrap(f"{_CALLBACKS}:freeze_moe_router", in_the_language_model, needed=_MISSES_WRAPPERS),
         wrap(f"{_CALLBACKS}:make_value_model", in_the_language_model, needed=_MISSES_WRAPPERS),

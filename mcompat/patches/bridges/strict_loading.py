@@ -42,14 +42,15 @@ def check_weights(original: Function) -> Function:
     from mcompat.patches._shadow import attribute
     from mcompat.patches.bridges.impl import tasks
 
-    def build_conversion_tasks(self: Any, hf_pretrained: Any, *args: Any, **kwargs: Any) -> Any:
-        built = original(self, hf_pretrained, *args, **kwargs)
+    def build_conversion_tasks(self: Any, hf_pretrained: Any, megatron_model: Any, *args: Any, **kwargs: Any) -> Any:
+        built = original(self, hf_pretrained, megatron_model, *args, **kwargs)
         if any(map(tasks.is_empty, built)) and (build := getattr(self, _BUILD, None)) and build.names:
             build.unmapped = tasks.empty_slots(built, build.names)
         missing = tasks.missing_weights(built, hf_pretrained)
+        experts = {"experts": tasks.missing_elsewhere(built, hf_pretrained, megatron_model)}
+        declarations.reject_missing({**missing, **experts}, getattr(hf_pretrained, "model_name_or_path", ""))
         if not missing:
             return built
-        declarations.reject_missing(missing, getattr(hf_pretrained, "model_name_or_path", ""))
         if getattr(self, _LOADING, False):
             if build := getattr(self, _BUILD, None):
                 build.whole = built
@@ -58,7 +59,7 @@ def check_weights(original: Function) -> Function:
         source = hf_pretrained.state.source
         keys = [*source.get_all_keys(), *(name for names in missing.values() for name in names)]
         with attribute(source, "get_all_keys", lambda: keys):
-            return original(self, hf_pretrained, *args, **kwargs)
+            return original(self, hf_pretrained, megatron_model, *args, **kwargs)
 
     return build_conversion_tasks
 

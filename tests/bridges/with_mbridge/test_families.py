@@ -29,8 +29,9 @@ def test_freezing_the_router(checkpoint):
     ("changes", "verdict"),
     [
         ({"rms_norm_eps": 1e-3}, "exact"),
-        ({"q_lora_rank": None}, "exact" if matches("<0.21") else "not runnable"),  # 0.21 wants a norm on the queries
+        ({"q_lora_rank": None}, "exact"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 8.0, "mscale": 0.7, "mscale_all_dim": 1.2}}, "exact"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 8.0}}, "exact"),
         ({"num_experts_per_tok": 2}, "refused"),
         ({"norm_topk_prob": False}, "refused"),
     ],

@@ -41,6 +41,8 @@ def carry(hf_config: Any, owners: list[Any], bridge: str, users: Collection[str]
     for field, settings in translation.settings.items():
         if settings.keys() & {*users} - {"bias_activation_fusion"}:
             continue
+        if "mscale_all_dim" in settings:
+            notes["latent_yarn"] = True
         changes = {name: value for name, value in settings.items() if _plain(built.get(name)) != _plain(value)}
         if bridge == "mbridge":
             if field == "rope_scaling" and config.model_type == "llama" and "yarn_mscale" not in settings:

@@ -25,6 +25,7 @@ Stream = Iterable[tuple[str, Any]]
 _ADDED = "model-added.safetensors"
 # What the parts of a quantized weight add to its name.
 _QUANTIZED = ("_scale_inv", "_scale", "_blocks", "_scales", "_packed", "_shape")
+_OF_INPUTS = (".input_scale", ".activation_scale")  # of no use beside a dequantized weight
 
 
 @dataclass
@@ -138,6 +139,8 @@ def _settle(writer: _Writer, source: Source, strict: bool) -> bool:
     for name in sorted(source.files.keys() - writer.files):
         if any(name.endswith(part) and name.removesuffix(part) in writer.files for part in _QUANTIZED):
             dequantized = True
+        elif name.endswith(_OF_INPUTS) and f"{name.rpartition('.')[0]}.weight" in writer.files:
+            continue
         elif source.is_prediction_layer(name):
             copied += [name] * predicts
         elif name.endswith("rotary_emb.inv_freq") or (name.endswith(".bias") and _is_zero(source, name)):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from mcompat import weights as declarations
 from mcompat.patches.bridges.impl import unused_weights
+from mcompat.value_head.head import chunks_of
+
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
 
 @dataclass
@@ -86,6 +90,19 @@ def missing_weights(tasks: Sequence[Any], hf_pretrained: Any) -> dict[str, list[
         if absent := [name for name in _weights_of(task) if name not in present]:
             missing[name_of(task)] = absent
     return missing
+
+
+def missing_elsewhere(tasks: Sequence[Any], hf_pretrained: Any, model: Any) -> list[str]:
+    """The missing weights of all experts. A rank has tasks only for its own, and would wait for the one that raises."""
+    from megatron.core.utils import get_model_config
+
+    config, source = get_model_config(chunks_of(model)[0]), _source_of(hf_pretrained)
+    if source is None or getattr(config, "expert_model_parallel_size", 1) == 1:
+        return []
+    exact = (task for task in tasks if not (is_empty(task) or getattr(task.mapping, "allow_hf_name_mismatch", False)))
+    forms = {_EXPERT.sub("{}", name) for task in exact for name in _weights_of(task) if _EXPERT.search(name)}
+    wanted = {form.format(number) for form in forms for number in range(config.num_moe_experts)}
+    return sorted(wanted - set(source.get_all_keys()))
 
 
 def loadable(tasks: Sequence[Any], missing: dict[str, list[str]]) -> list[Any]:

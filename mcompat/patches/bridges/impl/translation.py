@@ -23,10 +23,10 @@ _MULTIMODAL = _names(
     " qwen2_5_omni_text qwen3_omni_moe_text"
 )
 _PLAIN = _names(
-    "ernie4_5_moe exaone4 exaone_moe gemma gemma2 glm4_moe gpt_oss hy_v3 llama mimo minimax_m2 mistral mixtral nemotron"
-    " olmoe qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next qwen3_5_text qwen3_5_moe_text"
+    "ernie4_5_moe exaone4 exaone_moe gemma gemma2 glm4_moe gpt_oss hy_v3 llama mimo minimax_m2 ministral3 mistral"
+    " mixtral nemotron olmoe qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next qwen3_5_text qwen3_5_moe_text"
 )
-_WINDOW_EVERYWHERE = _names("mistral mixtral qwen3_moe")
+_WINDOW_EVERYWHERE = _names("ministral3 mistral mixtral qwen3_moe")
 _WINDOW_BY_LAYER = _names(
     "exaone4 exaone_moe gemma2 gpt_oss mimo qwen2 qwen2_moe qwen3 qwen2_5_vl qwen2_5_vl_text qwen2_5_omni_text"
 )
@@ -58,9 +58,27 @@ def translate(config: Any, built: Mapping[str, Any]) -> Translation:
     elif family == "gemma3_text":
         _activation(config, built, result)
         _gemma3(config, built, result)
-    elif family == "gemma4_text" and matches("<0.6", "megatron-bridge"):
-        result.obstacles["model_type"] = "Gemma 4 has the wrong rope in its global layers before megatron-bridge 0.6"
+    elif matches("<0.8", "megatron-bridge"):
+        _mended_later(config, built, result)
     return result
+
+
+def _mended_later(config: Any, built: Mapping[str, Any], result: Translation) -> None:
+    """Faults of the families that have no other rules here."""
+    family, is_old = getattr(config, "model_type", None), matches("<0.6", "megatron-bridge")
+    if family == "gemma4_text" and is_old:
+        result.obstacles["model_type"] = "Gemma 4 has the wrong rope in its global layers before megatron-bridge 0.6"
+    elif family == "gemma4_text" and getattr(config, "enable_moe_block", False):
+        period = sum(built["interleaved_attn_pattern"])
+        if any((kind == "full_attention") != (n % period == 0) for n, kind in enumerate(config.layer_types, 1)):
+            result.obstacles["layer_types"] = "before megatron-bridge 0.8, global layers come singly and regularly"
+    ignored = {
+        "falcon_h1": ("attention_in_multiplier", "ssm_in_multiplier"),
+        "mimo_v2_flash": ("attention_value_scale",),
+    }
+    for name in ignored.get(family or "", ()) if is_old else ():
+        if getattr(config, name, None) not in (None, 1):
+            result.obstacles[name] = "it has no effect before megatron-bridge 0.6"
 
 
 def _rope(config: Any, built: Mapping[str, Any], result: Translation) -> None:
@@ -85,7 +103,7 @@ def _rope(config: Any, built: Mapping[str, Any], result: Translation) -> None:
         settings = {"position_embedding_type": "rope", "rope_scaling": True, "rope_scaling_factor": scaling["factor"]}
     if kind != "llama3" and built.get("rope_scaling") is True:  # EXAONE's bridge takes any factor for Llama 3's
         settings["rope_scaling"] = False
-    if family == "gpt_oss" and kind != "yarn":  # its bridge has YaRN whatever the config says
+    if family in ("gpt_oss", "ministral3") and kind != "yarn":  # their bridges have YaRN whatever the config says
         settings.update(position_embedding_type="rope", yarn_rotary_scaling_factor=1.0)
     if scaling.get("mrope_section") and built.get("mrope_section"):
         settings["mrope_section"] = list(scaling["mrope_section"])
@@ -238,6 +256,10 @@ def _layers(config: Any, built: Mapping[str, Any], result: Translation) -> None:
             result.settings["layer_types"] = {"linear_attention_freq": linear}
     if family in _LATENT:
         result.settings["q_lora_rank"] = {"q_lora_rank": config.q_lora_rank}
+    if family == "ministral3":  # its bridge has the values of the released models
+        heads = {"num_attention_heads": config.num_attention_heads, "num_query_groups": config.num_key_value_heads}
+        result.settings["num_attention_heads"] = {**heads, "kv_channels": config.head_dim}
+        result.settings["rms_norm_eps"] = {"layernorm_epsilon": config.rms_norm_eps}
     if family == "olmoe" and config.clip_qkv is not None:
         result.obstacles["clip_qkv"] = "Megatron does not clip queries, keys and values"
     if family in ("qwen2_moe", "qwen3_moe") and (config.mlp_only_layers or config.decoder_sparse_step != 1):

@@ -1,0 +1,87 @@
+"""Multiply a checkpoint's 8-bit weights by their scales."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from mcompat import weights as declarations
+from mcompat.engine import corrected
+from mcompat.errors import UsageError
+from mcompat.patches.bridges.impl.hf_config import text_config
+
+_SCALES = ("_scale_inv", "_scale")  # both are factors, whatever the name says
+_UNKNOWN = (".weight_zero_point", ".SCB")
+_USUAL_BLOCK = (128, 128)
+
+
+class Scales:
+    """True if the checkpoint has any."""
+
+    def __init__(self, stored: Iterable[str], read: Callable[[str], Any], config: Any) -> None:
+        names, self.read, self.config = set(stored), read, config
+        scales = ((name.removesuffix(end), name) for name in names for end in _SCALES if name.endswith(end))
+        self.of = {weight: scale for weight, scale in scales if weight in names}
+        unknown = (name for name in names if name.endswith(_UNKNOWN) and f"{name.rpartition('.')[0]}.weight" in names)
+        if first := min(unknown, default=None):
+            why = f"the bridge would take the quantized weights for plain ones, and pass over {first}"
+            declarations.reject_mismatches({"quantization_config": why})
+
+    def __bool__(self) -> bool:
+        return bool(self.of)
+
+    def apply(self, name: str, weight: torch.Tensor, dtype: torch.dtype, bridge: str) -> torch.Tensor:
+        # uint8 holds packed values, whose shape the bridge rejects.
+        if name not in self.of or weight.element_size() > 1 or weight.dtype == torch.uint8:
+            return weight
+        corrected(f"{bridge}-quantized-weights", "8-bit weights would be loaded without their scales")
+        scale = self.read(self.of[name]).to(weight.device, torch.float32)
+        if scale.numel() > 1:
+            scale = scale.reshape(*scale.shape, *[1] * (weight.dim() - scale.dim()))
+            for axis in (-2, -1):
+                if scale.shape[axis] not in (1, size := weight.shape[axis]):
+                    block = self._block(name, axis, size, scale.shape[axis])
+                    scale = scale.repeat_interleave(block, axis).narrow(axis, 0, size)
+        return weight.float().mul_(scale).to(dtype)
+
+    def _block(self, name: str, axis: int, size: int, count: int) -> int:
+        parts = (getattr(part, "quantization_config", None) for part in (self.config, text_config(self.config)))
+        settings: Any = next(filter(None, parts), {})
+        settings = settings if isinstance(settings, dict) else settings.to_dict()
+        groups = (group.get("weights") or {} for group in (settings.get("config_groups") or {}).values())
+        stated = [settings.get("weight_block_size"), *(group.get("block_structure") for group in groups)]
+        block = int(next(filter(None, stated), _USUAL_BLOCK)[axis])
+        if math.ceil(size / block) != count:
+            raise UsageError(
+                f"{self.of[name]} has {count} scales for {size} values, which blocks of {block} do not fit"
+            )
+        return block
+
+
+def scaling_tasks(tasks: Any, hf_pretrained: Any) -> Any:
+    """megatron-bridge's tasks. The scale comes last, so that the bridge's own dequantizing goes first."""
+    if (source := getattr(getattr(hf_pretrained, "state", None), "source", None)) is None:
+        return tasks
+    if not (scales := Scales(source.get_all_keys(), hf_pretrained.state.__getitem__, hf_pretrained.config)):
+        return tasks
+
+    def convert(task: Any, weights: Any, module: Any) -> Any:
+        names, scaled = task.mapping.hf_param, partial(scales.apply, bridge="megatron-bridge")
+        if isinstance(weights, dict):
+            weights = {key: scaled(names[key], weight, task.param_weight.dtype) for key, weight in weights.items()}
+        elif isinstance(names, str) and weights is not None:
+            weights = scaled(names, weights, task.param_weight.dtype)
+        return task.mapping.hf_to_megatron(weights, module)
+
+    def scaling(task: Any) -> Any:
+        mapping = copy.copy(task.mapping)
+        mapping.hf_to_megatron = partial(convert, task)
+        return replace(task, mapping=mapping)
+
+    return [task if task is None or task.param_weight is None else scaling(task) for task in tasks]
