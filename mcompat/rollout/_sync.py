@@ -62,6 +62,11 @@ class _Update:
         if misfit := self._misfit(name, weight):
             self.refused.append(f"{name}: {misfit}")
             return
+        self._hold(name, weight)
+        if self.engine.may_not_tie and name.endswith("embed_tokens.weight") and "lm_head.weight" in self.layout.tied:
+            self._hold("lm_head.weight", weight)
+
+    def _hold(self, name: str, weight: Any) -> None:
         if self.held + weight.nbytes > self.bucket_bytes:
             self.send()
         self.engine.add(name, weight.detach())

@@ -16,6 +16,7 @@ from tests.support import processes, syncing
 from tests.support.syncing import BUCKET, TOKENS, outcome
 
 MODELS = {"tied": ("llama", True), "untied": ("qwen3", False), "experts": ("qwen3_moe", False)}
+MODELS["tied experts"] = ("qwen3_moe", True)  # SGLang gives this one a head of its own
 run = functools.partial(processes.patched, preload=["mbridge", "megatron.bridge", "vllm.entrypoints.llm"])
 
 

@@ -26,6 +26,7 @@ class Engine(abc.ABC):
     package: ClassVar[str]
     # The attributes in use, as in "name.name" and "name(keyword, keyword)". Checked before any weight is changed.
     interface: ClassVar[Sequence[str]] = ()
+    may_not_tie: ClassVar[bool] = False  # some of its models keep a head of their own, whatever the config says
 
     config: Any  # Hugging Face's
     dtype: Any

@@ -12,6 +12,7 @@ from mcompat.rollout._engines.base import Engine, Scored
 
 class Adapter(Engine):
     package = "sglang"
+    may_not_tie = True
     interface = (
         "update_weights_from_tensor(named_tensors, load_format, flush_cache)",
         "generate(input_ids, sampling_params, return_logprob, logprob_start_len)",
