@@ -142,6 +142,9 @@ def save(folder, family, shard_size="1GB", **changes):
                 tensor.normal_(1 if is_gain else 0, 0.05 if "correction_bias" in name else 0.2).mul_(
                     2**16
                 ).round_().div_(2**16)
+                if family.startswith("Gemma4") and name.endswith("q_norm.weight"):
+                    # Its attention has no other scale. At 1, transformers' own fp32 is 5e-4 from its fp64.
+                    tensor.div_(4)
                 if "correction_bias" in name:
                     # Older transformers give the experts of an excluded group a score of 0, which beats a negative one.
                     tensor.abs_()
