@@ -76,6 +76,7 @@ def with_pictures(path, inputs):
     return forward(Driver(path).build(), {**inputs, "loss_mask": torch.ones_like(inputs["input_ids"])})
 
 
+@pytest.mark.core(">=0.12")  # 0.11 refuses multimodal rope
 @pytest.mark.parametrize("with_image", [False, True])
 def test_qwen2_5_vl_with_a_video_under_the_newer_names(tmp_path, with_image):
     start_token, image, video = 151652, 151655, 151656  # which the bridge does not read from the config
