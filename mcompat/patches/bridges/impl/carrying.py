@@ -17,11 +17,9 @@ from mcompat.patches.bridges.impl.translation import is_known, translate
 from mcompat.versions import matches
 
 NOTES = "_mcompat_notes"  # on a Megatron config. Plain values, so that it can be unpickled without mcompat
+_LLAMA3_ARGUMENTS = ("rope_scaling", "rope_scaling_factor")
 # What `GPTModel` takes as arguments. megatron-bridge keeps them in its provider, and mbridge nowhere.
-_MODEL_ARGUMENTS = (
-    *("position_embedding_type", "rotary_percent"),
-    *("seq_len_interpolation_factor", "rope_scaling", "rope_scaling_factor"),
-)
+_MODEL_ARGUMENTS = ("position_embedding_type", "rotary_percent", "seq_len_interpolation_factor", *_LLAMA3_ARGUMENTS)
 
 
 def _plain(value: Any) -> Any:
@@ -48,11 +46,13 @@ def carry(hf_config: Any, owners: list[Any], bridge: str, users: Collection[str]
             if field == "rope_scaling" and config.model_type == "llama" and "yarn_mscale" not in settings:
                 continue  # its own bridge and `mbridge-llama-rope-scaling` see to these
             notes["arguments"] |= {name: changes.pop(name) for name in _MODEL_ARGUMENTS if name in changes}
+        elif config.model_type != "llama" and matches("<0.3", "megatron-bridge"):  # only Llama's provider has these
+            notes["arguments"] |= {name: changes.pop(name) for name in _LLAMA3_ARGUMENTS if name in changes}
         if only not in ("", field):
             continue
         if changes.get("window_size") and not built.get("window_size"):
             notes["window"] = changes["window_size"]
-        elif changes or (bridge == "mbridge" and field == "rope_scaling" and notes["arguments"]):
+        elif changes or (field == "rope_scaling" and notes["arguments"]):
             corrected(f"{bridge}-ignored-config", f"the model would not follow the config's {field}")
         for name, value in changes.items():
             setattr(next((owner for owner in owners if name in vars(owner)), owners[-1]), name, value)
