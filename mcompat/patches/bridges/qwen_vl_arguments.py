@@ -6,6 +6,7 @@
 - Before 0.5, Qwen3-VL drops `runtime_gather_output`, and returns a part of the vocabulary.
 - Before 0.6, `vision_dp_when_cp` gives the tower only the gradient of its own rank's tokens. While the tower trains,
   every rank now runs it on all images.
+- Before 0.6, an unpacked batch under context parallelism raises once Qwen3-VL has had a packed one.
 - Before 0.8, Qwen3-VL cannot pack a sequence that ends before a context-parallel rank's first chunk does.
 
 It can go when 0.8 is the oldest release.
@@ -98,6 +99,15 @@ def train_on_all_images(original: Function) -> Function:
     return forward
 
 
+def forget_the_packing(original: Function) -> Function:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.language_model is not None:
+            self.language_model.rotary_pos_emb.is_thd_format = False
+        return original(self, *args, **kwargs)
+
+    return forward
+
+
 def pad_short_sequences(original: Function) -> Function:
     import torch
 
@@ -142,6 +152,7 @@ PATCH = Patch(
         wrap(_FORWARD, refuse_context_parallelism, needed=not_(mentions("cp_size")), when=megatron_bridge("==0.3.*")),
         _wrap(_FORWARD, gather_output, has_parameter("runtime_gather_output"), ">=0.3,<0.5"),
         _wrap(_FORWARD, train_on_all_images, mentions("vision_dp_when_cp"), ">=0.4,<0.6"),
+        _wrap(_FORWARD, forget_the_packing, mentions("is_thd_format"), ">=0.4,<0.6"),
         _wrap(f"{_QWEN3}:preprocess_packed_seqs", pad_short_sequences, has_parameter("pg_collection"), ">=0.4"),
     ],
 )

@@ -48,6 +48,9 @@ class Adapter(Engine):
         return set()  # its cache lasts for one call
 
     def score(self, sequences: list[list[int]]) -> list[Scored]:
+        for module in self.engine.modules():
+            if hasattr(module, "rope_deltas"):  # Qwen-VL would add those of the last generation to the positions
+                module.rope_deltas = None
         results = []
         with evaluating([self.engine]):
             for sequence in sequences:
