@@ -17,8 +17,9 @@ _TRANSFORMERS_5 = [
     if row.bridge == MEGATRON_BRIDGE and row.transformers.startswith("4")
 ]
 
-# CI takes mbridge on the oldest and the newest core, and each final release of megatron-bridge.
+# CI takes mbridge on the oldest and the newest core, and three releases of megatron-bridge.
 _MBRIDGE_IN_CI = ("0.11.0", "0.21.0")
+_MEGATRON_BRIDGE_IN_CI = ("0.3.1", "0.6.2", "0.8.0")
 
 # What megatron-bridge imports besides torch and transformers. TransformerEngine, apex and modelopt stay out.
 _EXTRAS = ("omegaconf", "pillow")
@@ -40,7 +41,7 @@ def environment(row: BridgeRow, *more: str) -> Path:
 
 
 def _in_ci(row: BridgeRow) -> bool:
-    return "rc" not in row.version if row.bridge == MEGATRON_BRIDGE else row.core in _MBRIDGE_IN_CI
+    return row.version in _MEGATRON_BRIDGE_IN_CI if row.bridge == MEGATRON_BRIDGE else row.core in _MBRIDGE_IN_CI
 
 
 def _each(rows: Sequence[BridgeRow]) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -8,6 +8,8 @@ from matrix import environments, run
 from mcompat.versions.table import CORE_RELEASES, ERA_ROW, PYTHONS
 
 each_core = nox.parametrize("version", CORE_RELEASES, ids=CORE_RELEASES)
+# All eleven do not fit CI's time. `tested_releases` still runs the selftest on the other two.
+_IN_CI = [version for version in CORE_RELEASES if not version.startswith(("0.17.", "0.20."))]
 
 
 @nox.session(tags=["ci"])
@@ -26,8 +28,8 @@ def unit(session: nox.Session, interpreter: str) -> None:
     run.pytest(session, environments.plain(f"unit-{interpreter}", interpreter, environments.TEST_TOOLS), "tests/unit")
 
 
-@nox.session(tags=["ci"])
-@each_core
+@nox.session
+@nox.parametrize("version", run.tiers(CORE_RELEASES, in_ci=_IN_CI))
 def core(session: nox.Session, version: str) -> None:
     """The contract, the patches and the selftest on one megatron-core release."""
     run.pytest(session, environments.core(version), "tests/core")
