@@ -40,18 +40,29 @@ def tie_as_stored(original: Function) -> Function:
     return provider_bridge
 
 
+def _places_of(tokens: Any, packing: Any, cp_group: Any) -> Any:
+    import torch
+
+    from mcompat.patches.rotary.impl.packed_rows import starts_and_positions
+
+    rank, ranks = (0, 1) if cp_group is None else (cp_group.rank(), cp_group.size())
+    if packing is None:
+        bounds = torch.tensor([0, len(tokens) * ranks])
+    else:
+        bounds = packing.cu_seqlens_q if packing.cu_seqlens_q_padded is None else packing.cu_seqlens_q_padded
+    return starts_and_positions(bounds.to(tokens.device), len(tokens), rank, ranks)[1]
+
+
 def scale_by_position(original: Function) -> Function:
     knows_parts = mentions("get_llama_4_scaling_positions")(original)
 
     def forward(self: Any, query: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.patches.bridges.impl.positions import of_tokens
-
         packing, ranks = kwargs.get("packed_seq_params"), self.config.context_parallel_size
         is_misplaced = len(query) < len(key) or (not knows_parts and (packing is not None or ranks > 1))
         if not is_misplaced or not self.beta or len(key) * ranks <= self.max_position_embeddings:
             return original(self, query, key, *args, **kwargs)
         corrected(_ID, "queries would be scaled by their place in the batch, and not in their sequence")
-        places = of_tokens(query, packing, self.cp_group if ranks > 1 else None) + len(key) - len(query)
+        places = _places_of(query, packing, self.cp_group if ranks > 1 else None) + len(key) - len(query)
         scale = self._get_llama_4_attn_scale(places, self.beta, self.max_position_embeddings, query.shape)
         scaled = query * scale.to(query.dtype)
         with attribute(self, "beta", 0):
