@@ -108,6 +108,19 @@ def test_what_cannot_be_scaled_is_refused(checkpoint, tmp_path, form, message):
     assert message in run(error_of, logits, quantized(checkpoint("qwen3"), tmp_path, **form))
 
 
+def load(checkpoint, **layout):
+    start(**layout)
+    Driver(checkpoint.path).build()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tp", "pp"])
+def test_both_ranks_refuse_blocks_that_do_not_fit(checkpoint, tmp_path, layout):
+    saved = quantized(checkpoint("qwen3"), tmp_path, stated=(8, 8), dtype=torch.int8, suffix="_scale")
+    for error in run(error_of, load, saved, ranks=2, **{layout: 2}):
+        assert "blocks of 8 do not fit" in error
+
+
 def streamed(source):
     start()
     driver = Driver(source)

@@ -9,6 +9,7 @@ It can go when the bridges dequantize or refuse every format.
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from mcompat.engine import Function, Patch, mentions, wrap
@@ -26,6 +27,7 @@ def for_mbridge(original: Function) -> Function:
             files = open_files(path)
             read = files.load_some_hf_weight
             if scales := Scales(files.load_hf_weight_names(), lambda name: read([name])[name], self.hf_config):
+                scales.check(Path(files.hf_dir))  # only the first tensor-parallel rank reads weights
                 files.load_some_hf_weight = lambda names: {
                     name: scales.apply(name, weight, self.dtype, "mbridge") for name, weight in read(names).items()
                 }

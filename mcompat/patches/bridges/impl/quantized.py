@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from mcompat import weights as declarations
 from mcompat.engine import corrected
@@ -44,11 +46,26 @@ class Scales:
         scale = self.read(self.of[name]).to(weight.device, torch.float32)
         if scale.numel() > 1:
             scale = scale.reshape(*scale.shape, *[1] * (weight.dim() - scale.dim()))
-            for axis in (-2, -1):
-                if scale.shape[axis] not in (1, size := weight.shape[axis]):
-                    block = self._block(name, axis, size, scale.shape[axis])
-                    scale = scale.repeat_interleave(block, axis).narrow(axis, 0, size)
+            for axis, block in self._blocks(name, weight.shape, scale.shape).items():
+                scale = scale.repeat_interleave(block, axis).narrow(axis, 0, weight.shape[axis])
         return weight.float().mul_(scale).to(dtype)
+
+    def check(self, folder: Path) -> None:
+        """From the headers alone, so that a rank that reads no weights refuses too."""
+        shapes, small = dict[str, list[int]](), []
+        for path in sorted(folder.glob("*.safetensors")):
+            with safe_open(path, "pt") as file:
+                parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                shapes |= {name: part.get_shape() for name, part in parts.items()}
+                small += [name for name, part in parts.items() if part.get_dtype().startswith(("F8", "I8"))]
+        for name in sorted(self.of.keys() & small):
+            self._blocks(name, shapes[name], shapes[self.of[name]])
+
+    def _blocks(self, name: str, shape: Sequence[int], counts: Sequence[int]) -> dict[int, int]:
+        """The size of a block, for each axis that has neither one scale nor one for each value."""
+        counts = [*counts, *[1] * (len(shape) - len(counts))]
+        axes = (axis for axis in (-2, -1)[-len(shape) :] if counts[axis] not in (1, shape[axis]))
+        return {axis: self._block(name, axis, shape[axis], counts[axis]) for axis in axes}
 
     def _block(self, name: str, axis: int, size: int, count: int) -> int:
         parts = (getattr(part, "quantization_config", None) for part in (self.config, text_config(self.config)))
