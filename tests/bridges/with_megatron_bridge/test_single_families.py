@@ -229,3 +229,51 @@ def packed_on_four_ranks():
 @pytest.mark.core(">=0.17")
 def test_qwen3_vl_packs_a_sequence_of_one_token():
     assert run(packed_on_four_ranks, ranks=4) == [[1, 8, 9, 0], [2, 7, 0, 0], [3, 6, 0, 0], [4, 5, 0, 0]]
+
+
+def distance(got, model, **inputs):
+    return (got - model(**{"input_ids": TOKENS, **inputs}).logits).abs().max()
+
+
+@pytest.mark.core(">=0.17,<0.20")
+def test_symptom_of_square_experts(tmp_path):
+    path = families.save(tmp_path, GPT_OSS, intermediate_size=16)
+    got = run_without("megatron-bridge-family-weights", logits, path, {"input_ids": TOKENS})
+    assert distance(got, reference(path, GPT_OSS)) > 0.01
+
+
+@pytest.mark.core(">=0.16")
+def test_symptom_of_olmoes_norms(tmp_path):
+    with pytest.raises(RuntimeError, match=r"normalized_shape"):
+        run_without("megatron-bridge-olmoe-norms", gradient_of_the_query_norm, families.save(tmp_path, OLMOE), ranks=2)
+
+
+@pytest.mark.core(">=0.17,<0.20")
+def test_symptom_of_ministral(ministral):
+    assert "lm_head.weight" in run_without("megatron-bridge-ministral", error_of, packed_logits, ministral)
+    config = transformers.AutoConfig.from_pretrained(ministral)
+    config.text_config.tie_word_embeddings = config.tie_word_embeddings
+    config.save_pretrained(ministral)
+    got = run_without("megatron-bridge-ministral", packed_logits, ministral)
+    assert distance(got, reference(ministral, MINISTRAL)) > 0.01
+
+
+@pytest.mark.core(">=0.16")
+def test_symptom_of_gemmas_projector(gemma):
+    with pytest.raises(RuntimeError, match=r"64, 64\]' is invalid"):
+        run_without("megatron-bridge-gemma3-projector", logits, *gemma)
+
+
+@pytest.mark.core(">=0.16,<0.18")
+def test_symptom_of_the_dropped_gather(tmp_path):
+    path = families.save(tmp_path, QWEN3)
+    got = run_without("megatron-bridge-qwen-vl-arguments", gathered, path, ranks=2)[0]
+    assert 2 * got.shape[-1] == reference(path, QWEN3).config.text_config.vocab_size
+
+
+@pytest.mark.core(">=0.19")
+def test_symptom_of_qwen3_vls_own_attention(checkpoint):
+    saved, patch = checkpoint("qwen3_vl"), "megatron-bridge-qwen3-vl-local-attention"
+    inputs = {**saved.inputs, "position_ids": None}
+    second = run_without(patch, logits, saved.path, inputs, {"cp": 2}, **TWO_CONTEXT_RANKS, ranks=2)[1]
+    assert (second - saved.logits[:, 4:12]).abs().max() > 0.01
