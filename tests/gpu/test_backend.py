@@ -115,3 +115,33 @@ def test_a_checkpoint_with_its_optimizer_goes_to_the_other(name, layout, distrib
     job, ranks = (train, name, layout, distributed), 1 if layout == "one" else 2
     expected = first(*job, save=str(tmp_path), ranks=ranks)[0]
     assert second(*job, load=str(tmp_path), ranks=ranks)[0] == pytest.approx(expected, abs=1e-4)
+
+
+def bf16_steps(name, fp32_buffer):
+    """The gradient norms of three clipped steps, the last gradients, and what the optimizer holds afterwards."""
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    model, norms = scenarios.build(name, "one", gradient_accumulation_fusion=True, **layers.BF16), []
+    ddp = DistributedDataParallel(model.config, DistributedDataParallelConfig(grad_reduce_in_fp32=fp32_buffer), model)
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-3, clip_grad=0.1, **layers.BF16), [ddp])
+    for step in range(3):
+        ddp.zero_grad_buffer()
+        optimizer.zero_grad()
+        for seed in (step, step + 3):
+            batch = {key: value.cuda() for key, value in models.batch(2, 16, seed).items()}
+            training.next_token_losses(ddp, batch).mean().backward()
+        norms.append(float(optimizer.step()[1]))
+    adam = getattr(optimizer, "chained_optimizers", [optimizer])[0].optimizer
+    counts = {(state["step"].item(), state["step"].device.type) for state in adam.state.values() if "step" in state}
+    gradients = torch.cat([parameter.main_grad.flatten().float().cpu() for parameter in model.parameters()])
+    return norms, gradients, counts, {group.get("fused") for group in adam.param_groups}
+
+
+@pytest.mark.parametrize("fp32_buffer", [True, False])
+@pytest.mark.parametrize("name", ["dense", "grouped"])
+def test_bf16_steps_with_clipping_follow_tes(name, fp32_buffer):
+    theirs, ours = (run(bf16_steps, name, fp32_buffer) for run in (on_gpu, torch_on_gpu))
+    assert ours[0] == pytest.approx(theirs[0], rel=0.03) and min(ours[0]) > 0.1
+    assert (ours[1] - theirs[1]).norm() < 0.1 * theirs[1].norm()
+    assert ours[2:] == ({(3, "cpu")}, {None})

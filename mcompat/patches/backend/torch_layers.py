@@ -141,6 +141,42 @@ def rotate_latents_unfused(original: Function) -> Function:
     return __init__
 
 
+def step_fused(original: Function) -> Function:
+    def step_with_ready_grads(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from mcompat.patches.backend.impl.optimizer import fusing
+
+        with fusing(getattr(self, "optimizer", None)):
+            return original(self, *args, **kwargs)
+
+    return step_with_ready_grads
+
+
+def norm_at_once(original: Function) -> Function:
+    def local_multi_tensor_l2_norm(chunk_size: int, noop_flag: Any, tensor_lists: Any, *args: Any) -> Any:
+        from mcompat.patches.backend.impl.optimizer import l2_norm, on_gpu
+
+        tensors = [tensor for tensors in tensor_lists for tensor in tensors]
+        return (l2_norm(tensors), None) if on_gpu(tensors) else original(chunk_size, noop_flag, tensor_lists, *args)
+
+    return local_multi_tensor_l2_norm
+
+
+def scale_at_once(original: Function) -> Function:
+    def local_multi_tensor_scale(chunk_size: int, noop_flag: Any, tensor_lists: Any, scale: Any) -> None:
+        from mcompat.patches.backend.impl.optimizer import on_gpu
+
+        if tensor_lists[0] is not tensor_lists[1] or not on_gpu(tensor_lists[0]):
+            return original(chunk_size, noop_flag, tensor_lists, scale)
+        sys.modules["torch"]._foreach_mul_(tensor_lists[0], scale)
+
+    return local_multi_tensor_scale
+
+
+def _stepping(name: str) -> Action:
+    target = f"megatron.core.optimizer.optimizer:{name}.step_with_ready_grads"
+    return wrap(target, step_fused, needed=mentions("step"))
+
+
 def _router(function: str) -> Action:
     return wrap(f"{_MOE}.moe_utils:{function}", route_unfused, needed=has_parameter("fused"), when=on(">=0.14"))
 
@@ -168,5 +204,9 @@ PATCH = Patch(
         _router("topk_routing_with_score_function"),
         _router("compute_routing_scores_for_aux_loss"),
         _router("switch_load_balancing_loss_func"),
+        _stepping("MixedPrecisionOptimizer"),
+        _stepping("FP32Optimizer"),
+        wrap("megatron.core.utils:local_multi_tensor_l2_norm", norm_at_once, needed=has_parameter("tensor_lists")),
+        wrap("megatron.core.utils:local_multi_tensor_scale", scale_at_once, needed=has_parameter("tensor_lists")),
     ],
 )

@@ -5,6 +5,7 @@ The collectives are torch's own: before 0.13 Megatron's know only the global gro
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -29,11 +30,19 @@ def _sum(tensor: Any, group: Any, scatter: bool) -> tuple[Any, Any]:
     return part, dist.reduce_scatter_tensor(part, tensor, group=group, async_op=True)
 
 
+@functools.cache
+def _widens_products(device: Any) -> bool:
+    return device.type == "cuda" and not torch.version.hip and hasattr(torch.ops.aten.addmm, "dtype_out")
+
+
 def _weight_gradient(gradient: Any, inputs: Any, owner: Any) -> Any:
     total = base.main_grad_of(owner)
-    if total is None or total.dtype != inputs.dtype:  # DDP's hook adds it, as for Megatron's own linears
+    if total is not None and total.dtype == inputs.dtype:
+        total.addmm_(gradient.t(), inputs)
+    elif total is not None and total.dtype == torch.float32 and _widens_products(total.device):
+        torch.addmm(total, gradient.t(), inputs, out_dtype=torch.float32, out=total)
+    else:  # DDP's hook adds it, as for Megatron's own linears
         return gradient.t() @ inputs
-    total.addmm_(gradient.t(), inputs)
     return base.added_to_main_grad(owner)
 
 

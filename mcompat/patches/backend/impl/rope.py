@@ -7,15 +7,7 @@ from typing import Any
 
 import torch
 
-
-def _positions(tokens: int, bounds: Any, ranks: int, rank: int) -> Any:
-    """Each token's place in its sequence, of which a rank holds one chunk from each end."""
-    token, local = torch.arange(tokens, device=bounds.device), bounds.long() // ranks
-    sequence = torch.bucketize(token, local[1:-1], right=True)
-    offset, size = token - local[sequence], local.diff()[sequence]
-    if ranks == 1:
-        return offset
-    return offset + size // 2 * torch.where(offset < size // 2, rank, 2 * ranks - 2 - rank)
+from mcompat.patches.rotary.impl.packed_rows import starts_and_positions
 
 
 def apply_rotary_pos_emb(
@@ -32,11 +24,11 @@ def apply_rotary_pos_emb(
     from megatron.core.models.common.embeddings.rope_utils import _rotate_half
 
     if tensor_format == "thd":
-        angles = freqs[_positions(len(t), cu_seqlens, cp_size, cp_rank), 0]
+        angles = freqs[starts_and_positions(cu_seqlens, len(t), cp_rank, cp_size)[1], 0]
     else:
         length = t.shape[tensor_format.index("s")]
         bounds = torch.tensor([0, length * cp_size], device=t.device) if cp_size > 1 else None
-        angles = freqs[:length] if bounds is None else freqs[_positions(length, bounds, cp_size, cp_rank)]
+        angles = freqs[:length] if bounds is None else freqs[starts_and_positions(bounds, length, cp_rank, cp_size)[1]]
         angles = angles.transpose(0, 1) if tensor_format == "bshd" else angles
     turned, rest = t.split([angles.shape[-1], t.shape[-1] - angles.shape[-1]], -1)
     angles = angles.to(torch.promote_types(t.dtype, torch.float32))

@@ -23,6 +23,8 @@ def starts_and_positions(cu_seqlens: Any, tokens: int, rank: int, ranks: int) ->
     index = torch.arange(tokens, device=bounds.device)
     sequence = torch.bucketize(index, own_bounds[1:-1].contiguous(), right=True)
     offset = index - own_bounds[sequence]
+    if ranks == 1:
+        return bounds[sequence], offset
     # A rank holds two chunks of each sequence, one from each end.
     chunk = own_bounds.diff()[sequence] // 2
     skipped_chunks = torch.where(offset < chunk, rank, 2 * ranks - 2 - rank)
