@@ -9,7 +9,7 @@ adds Megatron's DDP, fp32 gradients and Adam.
 
 import argparse
 import collections
-import gc
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -69,9 +69,6 @@ def prepare(case, optimizer):
     """Returns the peak memory of a step, in GiB."""
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
-    steps.clear()
-    gc.collect()
-    torch.cuda.empty_cache()
     shape, sets, fields = CASES[case]
     fields = {**FUSIONS, **fields, "gradient_accumulation_fusion": optimizer}
     model = models.megatron_model(shape, spec_of=lambda config: get_gpt_decoder_block_spec(config, True), **fields)
@@ -102,7 +99,12 @@ def profile():
     for event in kernels:
         times[event.name()] += event.duration_ns() / 1e6
     lines = [f"    {ms:6.1f} ms {calls[name]:5} x {name[:150]}" for name, ms in times.most_common(24)]
-    return "\n".join([f"    {len(kernels)} launches, card busy for {times.total():.1f} ms", *lines])
+    waits = collections.Counter()
+    for first, second in itertools.pairwise(sorted(kernels, key=lambda event: event.start_ns())):
+        waits[second.name()] += (second.start_ns() - first.end_ns()) / 1e6
+    lines += [f"    {ms:6.1f} ms idle before {name[:150]}" for name, ms in waits.most_common(6)]
+    head = f"    {len(kernels)} launches, card busy for {times.total():.1f} ms and idle for {waits.total():.1f}"
+    return "\n".join([head, *lines])
 
 
 def compare(workers, case, options):
@@ -125,15 +127,14 @@ def main():
     parser.add_argument("--profile", action="store_true", help="list the kernels that take longest")
     options = parser.parse_args()
     context = multiprocessing.get_context("spawn")
-    workers = [ProcessPoolExecutor(1, context, start, (backend,)) for backend in BACKENDS]
     for case in options.cases:
+        # New processes: DDP's hooks keep a model's memory for good, and a profiler slows every later launch.
+        workers = [ProcessPoolExecutor(1, context, start, (backend,)) for backend in BACKENDS]
         compare(workers, case, options)
-    # After all timing, because a profiler that has been attached once slows every launch.
-    for case in reversed(options.cases) if options.profile else ():
-        if case != options.cases[-1]:
-            [job.result() for job in [worker.submit(prepare, case, options.optimizer) for worker in workers]]
         for backend, worker in zip(BACKENDS, workers, strict=True):
-            print(f"{case}, {backend}:\n{worker.submit(profile).result()}", flush=True)
+            if options.profile:
+                print(f"{case}, {backend}:\n{worker.submit(profile).result()}", flush=True)
+            worker.shutdown()
 
 
 if __name__ == "__main__":

@@ -29,18 +29,24 @@ SHAPE = {
     "num_attention_heads": 16,
     "num_query_groups": 8,
 }
+EXPERTS = {"num_moe_experts": 8, "moe_ffn_hidden_size": 1536, "moe_grouped_gemm": True, "moe_aux_loss_coeff": 0.01}
+EXPERTS |= {"moe_z_loss_coeff": 0.001, "moe_token_dispatcher_type": "alltoall", "calculate_per_token_loss": True}
 VOCABULARY, LENGTH = 32_000, 1024
 
 
-def make_step(sequences: int) -> Callable[[], float]:
+def make_step(sequences: int, experts: bool) -> Callable[[], float]:
     from megatron.core.models.gpt import GPTModel
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
     models.initialize(Layout())
-    config = models.make_config(**SHAPE, **BF16, apply_rope_fusion=True, bias_activation_fusion=True)
+    fields = {**SHAPE, **BF16, **(EXPERTS if experts else {})}
+    config = models.make_config(**fields, apply_rope_fusion=True, bias_activation_fusion=True)
     model = GPTModel(config, layers.spec(config), VOCABULARY, LENGTH, position_embedding_type="rope").cuda().bfloat16()
     ddp, optimizer = models.make_trainer(model, distributed_optimizer=True, **BF16)
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0  # so that both sides keep the same routes, and do the same work
+    torch.manual_seed(0)
     tokens = torch.randint(VOCABULARY, (1, sequences * LENGTH), device="cuda")
     bounds = LENGTH * torch.arange(sequences + 1, dtype=torch.int32, device="cuda")
     packing = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=LENGTH, max_seqlen_kv=LENGTH)
@@ -63,9 +69,9 @@ def make_step(sequences: int) -> Callable[[], float]:
     return step
 
 
-def variant(skip: list[str], sequences: int) -> Callable[[], float]:
+def variant(skip: list[str], sequences: int, experts: bool) -> Callable[[], float]:
     mcompat.apply(skip=skip)
-    step = make_step(sequences)
+    step = make_step(sequences, experts)
 
     def turn() -> float:
         mcompat.revert()
@@ -79,13 +85,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--sequences", type=int, default=16, help=f"of {LENGTH} tokens, packed into one batch")
+    parser.add_argument("--experts", action="store_true", help="with the balancing loss and the z-loss, per token")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     every_patch = [status.id for status in mcompat.apply()]
     if not torch.cuda.is_available() or layers.choose("auto") != "te":
         sys.exit("this benchmark needs a GPU and TransformerEngine")
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    with_, without = variant([], args.sequences), variant(every_patch, args.sequences)
+    with_, without = (variant(skip, args.sequences, args.experts) for skip in ([], every_patch))
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ
     gc.freeze()
     print(torch.cuda.get_device_name(), layers.describe())

@@ -9,6 +9,12 @@ from mcompat.distcp.stored import Checkpoint
 SUFFIX = "._extra_state"
 FP8_SETTINGS = b"extra_fp8_variables"
 FP8_SCALES = b"scale_fwd"
+CUT = "mcompat_cut_in"
+
+
+def cut_in(pieces: int) -> str:
+    """The key that marks each piece of grouped experts' scales. It can be found without unpickling."""
+    return f"{CUT}_{pieces}_pieces"
 
 
 def stored(checkpoint: Checkpoint) -> dict[str, str]:

@@ -62,6 +62,7 @@ class Job:
     precision: str | None = None  # a key of PRECISIONS
     offload: float | None = None
     fp8: bool = False
+    fp8_recipe: str | None = None
 
     @property
     def ranks(self):
@@ -70,7 +71,7 @@ class Job:
     def runs_on(self, version):
         """Up to 0.13, a step hangs if only some pipeline stages have an optimizer for experts."""
         is_uneven = self.architecture == "deepseek" and self.layout == "pp2" and self.experts_apart
-        first = "0.14" if is_uneven else "0.12" if self.offload is not None else "0.11"
+        first = "0.14" if is_uneven else "0.12" if self.offload is not None or self.fp8_recipe else "0.11"
         # From 0.21 only the precision-aware optimizer offloads.
         return version >= first and (self.offload is None or bool(self.precision) or version < "0.21")
 
@@ -156,6 +157,8 @@ class Run:
             fields["moe_grouped_gemm"] = job.te
         if job.fp8:
             fields.update(fp8="hybrid", fp8_amax_history_len=4)
+        if job.fp8_recipe:
+            fields["fp8_recipe"] = job.fp8_recipe
         self.job = job
         self.model = architectures.BUILDERS[job.architecture]({**precision, **fields}, job.tied, job.te)
         self.device = self.model.embedding.word_embeddings.weight.device if self.model.pre_process else "cpu"
@@ -283,11 +286,20 @@ class Run:
             tensors["loss scale"] = self.optimizer.get_loss_scale().clone()
         return {"steps": steps, "groups": groups, "tensors": tensors}
 
+    def fp8_scales(self):
+        """What delayed scaling has learnt, for each linear layer."""
+        return {
+            f"{name}.{side}": [state.scale.tolist(), state.amax_history.tolist()]
+            for name, module in self.model.named_modules()
+            for side, state in getattr(module, "fp8_meta", {}).items()
+            if hasattr(state, "amax_history")
+        }
+
     def finish(self):
         """The record of a run from the checkpoint's moment on."""
-        before = self.snapshot()
+        before, scales = self.snapshot(), self.fp8_scales()
         losses = self.train(self.job.steps, FURTHER_STEPS)
-        return {"before": before, "losses": losses, "after": self.snapshot()}
+        return {"before": before, "scales": scales, "losses": losses, "after": self.snapshot()}
 
 
 def with_its_adam(job):

@@ -117,6 +117,7 @@ TE_CHANGES = {
     "te-ordinary-to-offloaded": _scenario(TE, offload=0.5, precision="remainders"),
     "te-remainders-to-offloaded": _scenario(TE_AWARE, offload=0.5),
     "te-fp8-experts": _scenario(replace(TE, fp8=True, moe=True)),
+    "te-fp8-experts-without-state": _scenario(replace(TE, fp8=True, fp8_recipe="tensorwise", moe=True)),
     "local-to-te": _scenario(replace(TE, te=False, moe=True), te=True),
     "te-to-local": _scenario(replace(TE, moe=True), te=False),
 }

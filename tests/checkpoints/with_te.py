@@ -26,6 +26,8 @@ def save(name, folder):
 
 def resume(name, folder):
     resumed, expected = job.resumed(WITH_TE[name].resumed, folder / name), torch.load(folder / f"{name}.pt")
+    assert resumed["scales"] == expected["scales"]
+    assert bool(expected["scales"]) == (WITH_TE[name].saved.fp8 and not WITH_TE[name].saved.fp8_recipe)
     # What is loaded is exact, but on a GPU the releases' steps differ in their last bits.
     job.assert_resumed(WITH_TE[name], resumed, expected, 0.0 if installed().version.startswith(folder.name) else 1e-3)
 

@@ -5,5 +5,6 @@ FILES = (
     "fused_rope",
     "last_padding",
     "precision_aware",
+    "expert_scales",
     "low_precision",
 )

@@ -6,6 +6,8 @@ import warnings
 import pytest
 import torch
 
+from mcompat.distcp.extra_state import cut_in
+from mcompat.patches.te.impl import expert_scales
 from tests.checkpoints import job
 from tests.checkpoints.payload import MakesAFolder
 from tests.support.processes import patched, stock
@@ -75,6 +77,40 @@ def test_scales_arrive_or_their_loss_is_announced(saved, asked, expected, tmp_pa
 def test_any_other_absent_state_is_still_an_error(tmp_path):
     with pytest.raises(BaseException, match=r"attention\.core\._extra_state"):
         patched(round_trip, tmp_path, ABSENT, OTHER)
+
+
+def experts_round_trip(folder, held):
+    """The scales of a rank with two experts, for one that holds `held` of them."""
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing.mapping import ShardedObject
+
+    def pieces(data, count):
+        shards = [ShardedObject("experts.linear_fc1._extra_state", data, (2,), (index,)) for index in range(count)]
+        return {f"linear_fc1._extra_state{index or ''}": shard for index, shard in enumerate(shards)}
+
+    marked = torch.tensor(list(pickle.dumps({"scale_fwd": [2.0], cut_in(2): True})), dtype=torch.uint8)
+    with job.forking():
+        dist_checkpointing.save(pieces(marked, 2), str(folder))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loaded = dist_checkpointing.load(pieces(EMPTY, held), str(folder), validate_access_integrity=False)
+    return [bool(len(loaded[name])) for name in pieces(None, held)], sum("FP8" in str(w.message) for w in caught)
+
+
+@pytest.mark.ci("0.14", "0.21")
+@pytest.mark.parametrize(("held", "expected"), [(2, ([True, True], 0)), (1, ([False], 1))])
+def test_experts_scales_load_only_into_as_many_experts(held, expected, tmp_path):
+    assert patched(experts_round_trip, tmp_path, held) == expected
+
+
+def test_experts_scales_are_cut_as_later_releases_cut_them():
+    history, settings = torch.arange(12.0).view(2, 6), {"num_gemms": 2}
+    whole = {"scale_fwd": torch.arange(6.0), "amax_history_fwd": history, "extra_fp8_variables": settings}
+    pieces = expert_scales.cut(whole, 2)
+    assert pieces[1]["scale_fwd"].tolist() == [1, 3, 5]
+    assert pieces[1]["amax_history_fwd"].tolist() == [[1, 3, 5], [7, 9, 11]]
+    assert pieces[1]["extra_fp8_variables"] == {"num_gemms": 1}
+    torch.testing.assert_close(expert_scales.join(pieces), whole)
 
 
 def unpickle_as_0_17_pickles(path, folder_to_make=None):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import string
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from mcompat.distcp.stored import Checkpoint
 from mcompat.engine import warn_once
 
 
-def _is_empty(data: Any) -> bool:
+def is_blank(data: Any) -> bool:
     return data is None or (isinstance(data, torch.Tensor) and not data.numel())
 
 
@@ -33,6 +35,15 @@ def drop(data: Any) -> None:
 
 def _is_asked_for(entry: Any) -> bool:
     return hasattr(entry, "unique_key") and entry.key.endswith(SUFFIX)
+
+
+def _is_cut_otherwise(data: Any, name: str, asked: dict[Any, Any]) -> bool:
+    """Whether these scales were saved for another number of local experts, whose names differ in a last number."""
+    content, stem = _pickle_in(data), name.rstrip(string.digits)
+    if extra_state.CUT.encode() not in content:
+        return False
+    count = next(index for index in itertools.count(1) if f"{stem}{index}" not in asked)
+    return extra_state.cut_in(count).encode() not in content
 
 
 def _layer_of(key: str) -> str:
@@ -65,18 +76,24 @@ class ExtraStates:
 
         is_absent = _is_asked_for(entry) and entry.unique_key not in self._checkpoint.keys
         # Layers without FP8 leave no scales, and TransformerEngine then keeps those that it has.
-        can_stay = is_absent and (_is_empty(entry.data) or extra_state.FP8_SETTINGS in _pickle_in(entry.data))
+        can_stay = is_absent and (is_blank(entry.data) or extra_state.FP8_SETTINGS in _pickle_in(entry.data))
         if can_stay and self._holds_nothing(entry.key):
             return LocalNonpersistentObject(entry.data)
         return entry
 
     def respell(self, loaded: Any) -> None:
-        """Give each module emptiness as it spells that itself: None, or a tensor without elements."""
+        """Give each module emptiness as it spells that itself: None, or a tensor without elements.
+
+        It also keeps its own state in the place of scales that would reach the wrong tensors.
+        """
 
         def visit(asked: Any, got: Any) -> None:
             if isinstance(asked, dict) and isinstance(got, dict):
                 for name in asked.keys() & got.keys():
-                    if _is_asked_for(asked[name]) and _is_empty(asked[name].data) and _is_empty(got[name]):
+                    if _is_asked_for(asked[name]) and is_blank(asked[name].data) and is_blank(got[name]):
+                        got[name] = asked[name].data
+                    elif _is_asked_for(asked[name]) and _is_cut_otherwise(got[name], str(name), asked):
+                        _announce_drop(f"{self._checkpoint.folder} holds FP8 scales of another number of local experts")
                         got[name] = asked[name].data
                     visit(asked[name], got[name])
 
