@@ -193,6 +193,13 @@ _CORRECTED = _standing(
         "precision-aware-steps",
     ),
     Difference(
+        "attention-scales-unsaved",
+        ">=0.15",
+        lambda job: job.fp8_dot_product_attention,
+        "With delayed scaling, checkpoints lack the attention's FP8 scales, and a resumed run starts them from 1.",
+        "te-attention-scales",
+    ),
+    Difference(
         "fp32-residual-ignored",
         "<0.17",
         lambda job: job.fp32_residual_connection and job.half_precision,
@@ -446,6 +453,14 @@ _REMAINING = (
         lambda job: job.moe_token_dropping,
         "moe_token_dropping is accepted, and no token is dropped.",
         "Set moe_expert_capacity_factor.",
+    ),
+    Difference(
+        "mla-query-norm",
+        ">=0.19",
+        None,
+        "With qk_layernorm and no q_lora_rank, MLA has a norm before its query projection, which DeepSeek-V2-Lite and "
+        "earlier releases lack.",
+        "Build such a model through a bridge, which leaves the norm out.",
     ),
     Difference(
         "mla-mscale-new",

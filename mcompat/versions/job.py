@@ -28,6 +28,7 @@ DEFAULTS: dict[str, Any] = {
     "perform_initialization": True,
     "bf16": False,
     "fp16": False,
+    "fp8_dot_product_attention": False,
     "fp32_residual_connection": False,
     "apply_residual_connection_post_layernorm": False,
     "recompute_granularity": "",

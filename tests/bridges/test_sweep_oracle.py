@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mcompat.versions import installed
 from tests.support.processes import fresh
 from tests.sweep import oracle, problem
 from tests.sweep.cells import cell
@@ -20,6 +21,11 @@ RENAMED = {
     "mlp.router": "block_sparse_moe.gate",
     "mlp.experts": "block_sparse_moe.experts",
 }
+
+
+FAMILIES = [("llama", ()), ("qwen3", ["qk-norm"])]
+if installed("transformers").version < "5":  # later, the experts are one tensor
+    FAMILIES.append(("mixtral", ["allgather"]))
 
 
 def in_their_layout(tensors):
@@ -67,7 +73,7 @@ def compare(family, options):
 
 
 @pytest.mark.slow
-@pytest.mark.core(">=0.16,<0.17")  # rows with transformers 4; no Megatron is involved
-@pytest.mark.parametrize(("family", "options"), [("llama", ()), ("qwen3", ["qk-norm"]), ("mixtral", ["allgather"])])
+@pytest.mark.core(">=0.16,<0.17")  # one row is enough: no Megatron is involved
+@pytest.mark.parametrize(("family", "options"), FAMILIES)
 def test_loss_and_gradients(family, options):
     fresh(compare, family, options)

@@ -292,7 +292,7 @@ class Run:
             f"{name}.{side}": [state.scale.tolist(), state.amax_history.tolist()]
             for name, module in self.model.named_modules()
             for side, state in getattr(module, "fp8_meta", {}).items()
-            if hasattr(state, "amax_history")
+            if hasattr(state, "amax_history") and "linear" in name
         }
 
     def finish(self):

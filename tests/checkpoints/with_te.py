@@ -29,7 +29,11 @@ def resume(name, folder):
     assert resumed["scales"] == expected["scales"]
     assert bool(expected["scales"]) == (WITH_TE[name].saved.fp8 and not WITH_TE[name].saved.fp8_recipe)
     # What is loaded is exact, but on a GPU the releases' steps differ in their last bits.
-    job.assert_resumed(WITH_TE[name], resumed, expected, 0.0 if installed().version.startswith(folder.name) else 1e-3)
+    releases = {folder.name, installed().version}
+    tolerance = 1e-3 if len(releases) > 1 else 0.0
+    if tolerance and name == "te-fp8-experts" and "0.11.0" in releases:
+        tolerance = 0.25  # 0.11 weights the experts' outputs after their last layer, whose scales then do not fit
+    job.assert_resumed(WITH_TE[name], resumed, expected, tolerance)
 
 
 def run_all(verb, folder, names):

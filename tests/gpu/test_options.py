@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from mcompat.versions import matches
+from tests.checkpoints import job
+from tests.checkpoints.with_te import TRUSTED
 from tests.core.attention import batches
 from tests.gpu import layers
 from tests.support import models, training
@@ -146,3 +148,25 @@ def block_and_its_layers_in_fp8():
 
 def test_a_frameworks_fp8_context_is_the_blocks_own():
     assert torch.equal(*on_gpu(block_and_its_layers_in_fp8))
+
+
+def attention_scales_saved_and_loaded(folder):
+    from megatron.core import dist_checkpointing
+
+    def scales(model):
+        state = model.decoder.layers[1].self_attention.core_attention.fp8_meta.get("scaling_fwd")
+        return state and state.scale.tolist()
+
+    models.initialize()
+    first, second = (layers.build(**layers.BF16, fp8="hybrid", fp8_dot_product_attention=True) for _ in range(2))
+    losses_of(first, False, False)
+    with job.forking():
+        dist_checkpointing.save(first.sharded_state_dict(), folder)
+    second.load_state_dict(dist_checkpointing.load(second.sharded_state_dict(), folder), strict=False)
+    return scales(first), scales(second)
+
+
+def test_the_attentions_fp8_scales_are_resumed(tmp_path):
+    env = {**TRUSTED, "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "1"}  # cuDNN's FP8 attention is not deterministic
+    saved, loaded = on_gpu(attention_scales_saved_and_loaded, str(tmp_path), env=env)
+    assert loaded == saved and set(saved) != {1.0}

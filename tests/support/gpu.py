@@ -16,6 +16,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import sys
 import tempfile
 import traceback
 import warnings
@@ -52,10 +53,20 @@ def _start_rank(rank, ranks, store, env):
     torch.distributed.init_process_group("nccl", store, rank=rank, world_size=ranks)
 
 
-def _serve(connection, *place):
-    _start_rank(*place)
+def _forget_groups():
     from megatron.core import parallel_state
 
+    parallel_state.destroy_model_parallel()
+    parallel_state._POSITION_EMBEDDING_GLOBAL_RANKS = None  # 0.11 and 0.12 keep the last layout's
+    for group in list(torch.distributed.distributed_c10d._world.pg_map)[1:]:  # Megatron only forgets them
+        torch.distributed.destroy_process_group(group)
+    if "transformer_engine.pytorch" in sys.modules:  # it would go on reducing FP8 maxima over them
+        importlib.import_module("transformer_engine.pytorch.fp8").FP8GlobalStateManager.reset()
+
+
+def _serve(connection, *place):
+    _start_rank(*place)
+    importlib.import_module("megatron.core")
     while True:
         function, args, kwargs = connection.recv()
         try:
@@ -67,9 +78,7 @@ def _serve(connection, *place):
         theirs, torch.storage._load_from_bytes = torch.storage._load_from_bytes, _load_from_bytes
         connection.send_bytes(pickle.dumps(outcome))
         torch.storage._load_from_bytes = theirs
-        parallel_state.destroy_model_parallel()
-        for group in list(torch.distributed.distributed_c10d._world.pg_map)[1:]:  # Megatron only forgets them
-            torch.distributed.destroy_process_group(group)
+        _forget_groups()
 
 
 class _Ranks:

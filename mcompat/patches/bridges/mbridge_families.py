@@ -2,7 +2,7 @@
 
 - DeepSeek-V3 is always read as an FP8 checkpoint, which takes bf16, an index, triton and a GPU. One that is not
   quantized is now read like any other.
-- From core 0.21, DeepSeek-V3 without a `q_lora_rank` gets a norm on its queries that it does not have.
+- From core 0.19, DeepSeek-V3 without a `q_lora_rank` gets a norm on its queries that it does not have.
 - `freeze_moe_router` fails on a router or a shared expert whose bias or gate is None.
 - `freeze_moe_router` and `make_value_model` miss the language model inside a vision-language model.
 
@@ -81,7 +81,7 @@ PATCH = Patch(
             "megatron.core.transformer.multi_latent_attention:MLASelfAttention._resolve_qk_norm_config",
             without_query_norm,
             confirm=mentions("QKNormConfigResolver"),
-            when={"megatron-core": ">=0.21"},
+            when={"megatron-core": ">=0.19"},
         ),
         wrap(f"{_CALLBACKS}:freeze_moe_router", spare_absent_parameters, needed=_MISSES_WRAPPERS),
         wrap(f"{_CALLBACKS}:freeze_moe_router", in_the_language_model, needed=_MISSES_WRAPPERS),

@@ -6,5 +6,6 @@ FILES = (
     "last_padding",
     "precision_aware",
     "expert_scales",
+    "attention_scales",
     "low_precision",
 )

@@ -13,11 +13,7 @@ from __future__ import annotations
 from types import ModuleType
 
 from mcompat.engine import Journal, Patch, custom
-
-
-def _is_real(extension: ModuleType) -> bool:
-    base = getattr(getattr(extension, "TEGroupedLinear", None), "__base__", None)
-    return isinstance(base, type) and base.__module__.startswith("transformer_engine.")
+from mcompat.patches.te._targets import EXTENSION, is_real
 
 
 def install(extension: ModuleType, journal: Journal) -> None:
@@ -30,5 +26,5 @@ PATCH = Patch(
     id="te-expert-scales",
     symptom="KeyError: 'scale_inv_fwd'",
     when={"megatron-core": ">=0.11", "transformer-engine": ">=2"},
-    actions=[custom("megatron.core.extensions.transformer_engine", install, needed=_is_real)],
+    actions=[custom(EXTENSION, install, needed=is_real)],
 )
