@@ -50,6 +50,7 @@ class Job:
     tied: bool = False
     fused: bool = False
     buckets: bool = False
+    bucket_size: int = 2000
     decoupled_lr: float | None = None
     steps: int = 2  # before the save
     format: str | None = None
@@ -173,7 +174,7 @@ class Run:
         if job.fp32_head:
             self.model.output_layer.float()
         self.model.config.finalize_model_grads_func = finalize
-        buckets = {"overlap_grad_reduce": True, "bucket_size": 2000} if job.buckets else {}
+        buckets = {"overlap_grad_reduce": True, "bucket_size": job.bucket_size} if job.buckets else {}
         reduction = DistributedDataParallelConfig(
             use_distributed_optimizer=job.distributed, grad_reduce_in_fp32=True, **buckets
         )

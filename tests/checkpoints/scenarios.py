@@ -58,6 +58,8 @@ OTHERS = {
     "into-buckets": _scenario(Job(), format="dp_reshardable"),
     "buckets-to-one": _scenario(Job(layout="dp2", buckets=True, format="dp_reshardable"), layout="one", format=None),
     "buckets-to-buckets": _scenario(Job(layout="dp2", bf16=True, format="dp_reshardable")),
+    "buckets-before-a-tied-weight": _scenario(Job(layout="pp2", tied=True, format="dp_reshardable")),
+    "buckets-smaller-than-a-share": _scenario(Job(layout="dp2", buckets=True, bucket_size=1, format="dp_reshardable")),
     "gathered": _scenario(Job(layout="dp2", buckets=True, format="dp_zero_gather_scatter"), format=None),
     "pipeline": _scenario(Job(layout="pp2", tied=True)),
     "plain-pipeline-critic": _scenario(replace(PLAIN, layout="pp2", bf16=True, critic=True)),

@@ -77,6 +77,20 @@ def test_the_triton_attention_follows_each_rule(rule, width, dtype):
     assert max(torch_on_gpu(kernels.errors, rule, lengths, width, dtype, "cuda")) < torch.finfo(dtype).eps
 
 
+def outputs_before_a_sequence_of_nan():
+    from mcompat.patches.attention.impl import layout, scores, segment_kernels
+
+    segments = layout.Layout([layout.Slot(0, 70, 70), layout.Slot(70, 90, 90)], None, "cuda").segments(True)
+    values = torch.randn(160, 2, 128, dtype=torch.bfloat16, device="cuda")
+    values[70:] = torch.nan
+    output = segment_kernels.attend(*[values.requires_grad_()] * 3, segments, scores.Rule(True, 0.1, 0.0))
+    return output[:70].detach().cpu(), torch.autograd.grad(output, values, values.detach())[0][:70].cpu()
+
+
+def test_the_triton_attention_reads_nothing_of_the_next_sequence():
+    assert all(tensor.isfinite().all() for tensor in torch_on_gpu(outputs_before_a_sequence_of_nan))
+
+
 def train(name, layout, distributed, save=None, load=None):
     """The losses of steps 3 to 5 of a run that either takes the first two and saves, or loads them."""
     from megatron.core import dist_checkpointing

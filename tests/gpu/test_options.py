@@ -158,8 +158,10 @@ def attention_scales_saved_and_loaded(folder):
         return state and state.scale.tolist()
 
     models.initialize()
-    first, second = (layers.build(**layers.BF16, fp8="hybrid", fp8_dot_product_attention=True) for _ in range(2))
-    losses_of(first, False, False)
+    fields = {"fp8": "hybrid", "fp8_dot_product_attention": True, "kv_channels": 128}  # the width that cuDNN trains
+    first, second = (layers.build(**layers.BF16, **fields) for _ in range(2))
+    rows = torch.stack(batches.sequences([128, 128]))
+    first(rows[:, 0], rows[:, 1], None)
     with job.forking():
         dist_checkpointing.save(first.sharded_state_dict(), folder)
     second.load_state_dict(dist_checkpointing.load(second.sharded_state_dict(), folder), strict=False)

@@ -15,6 +15,7 @@ FILES = (
     "adam_step",
     "sgd_momentum",
     "bucket_padding",
+    "bucket_ends",
     "mixed_dtypes",
     "gather_memory",
     "offloading",

@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
+import mcompat
 from mcompat.errors import UsageError
 from mcompat.versions import matches
 from tests.checkpoints import job
 from tests.checkpoints.job import Job
+from tests.checkpoints.scenarios import SCENARIOS
 from tests.support.processes import patched, stock
 
 # As published, the distributed optimizer of 0.12 cannot step without TransformerEngine.
@@ -176,3 +178,21 @@ def test_a_copied_request_that_asks_for_no_moments_is_refused(tmp_path):
     patched(job.uninterrupted, plain, tmp_path)
     with pytest.raises(UsageError, match="pass is_loading=True"):
         patched(resume_from_a_copied_request, plain, tmp_path)
+
+
+def save_without_cutting(name, folder):
+    mcompat.apply(skip=["checkpoint-bucket-ends"])
+    job.uninterrupted(SCENARIOS[name].saved, folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        pytest.param("buckets-before-a-tied-weight", "global plan", marks=pytest.mark.core(">=0.15,<0.20")),
+        pytest.param("buckets-smaller-than-a-share", "empty bucket", marks=pytest.mark.core(">=0.15,<0.21")),
+    ],
+)
+def test_megatron_cannot_save_some_ends_of_buckets(name, message, tmp_path):
+    with pytest.raises((Exception, CheckpointException), match=message):
+        patched(save_without_cutting, name, tmp_path, ranks=2)

@@ -16,6 +16,8 @@ ON_SOME = {
     "plain": ("0.13", "0.19"),  # the `checkpoints` session has it on four more
     "distributed-unstepped": ("0.11", "0.14", "0.16", "0.21"),
     "buckets-to-one": ("0.11", "0.15", "0.18", "0.20"),
+    "buckets-before-a-tied-weight": ("0.19",),
+    "buckets-smaller-than-a-share": ("0.16",),
     "pipeline": ("0.11", "0.12"),
     "remainders-gathered": ("0.12", "0.21"),
     "remainders-in-buckets-to-torch": ("0.14", "0.20"),

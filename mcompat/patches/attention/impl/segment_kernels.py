@@ -13,9 +13,15 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 
 from mcompat.patches.attention.impl.layout import Segments
 from mcompat.patches.attention.impl.scores import Rule
+
+if Version(triton.__version__) >= Version("3.6"):
+    from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
+else:
+    create_ragged_descriptor = load_ragged = None
 
 _UNLIMITED = 1 << 29
 _LOG2E = tl.constexpr(math.log2(math.e))
@@ -53,6 +59,18 @@ def _rows(head, row, length, heads, width: tl.constexpr, masked: tl.constexpr): 
 
 
 @triton.jit
+def _walked(
+    blocks, tensor, start, length, head, heads, at, step: tl.constexpr, width: tl.constexpr, masked: tl.constexpr
+):  # type: ignore[no-untyped-def]
+    """A step's rows of a segment. The card's copy engine needs no registers, and also reads zeros past the end."""
+    if blocks is None:
+        rows = _rows(tensor + (start * heads + head) * width, at + tl.arange(0, step), length, heads, width, masked)
+    else:
+        rows = load_ragged(blocks, start.to(tl.int32), length, [at, head * width])
+    return rows
+
+
+@triton.jit
 def _store(head, row, length, heads, width: tl.constexpr, values):  # type: ignore[no-untyped-def]
     cells = head + row.to(tl.int64)[:, None] * (heads * width) + tl.arange(0, width)[None, :]
     tl.store(cells, values.to(head.dtype.element_ty), (row < length)[:, None])
@@ -75,15 +93,15 @@ def _scores(own, other, facing, column, before, after, length, scale, cap: tl.co
 
 @triton.jit(do_not_specialize=_VARYING)
 def _forward(  # type: ignore[no-untyped-def]
-    query, key, value, output, totals, sinks, query_bounds, key_bounds, tokens, left, right, scale,
-    heads, groups, width: tl.constexpr, cap: tl.constexpr, windowed: tl.constexpr,
+    query, key, value, output, totals, sinks, key_blocks, value_blocks, query_bounds, key_bounds, tokens, left, right,
+    scale, heads, groups, width: tl.constexpr, cap: tl.constexpr, windowed: tl.constexpr,
     own: tl.constexpr, step: tl.constexpr,
 ):  # fmt: skip
     q_start, queries = _segment(query_bounds)
     k_start, keys = _segment(key_bounds)
     first, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * own, tl.program_id(1)  # the longest walks go first
     if first < queries:
-        here, there = (q_start * heads + head) * width, (k_start * groups + head // (heads // groups)) * width
+        here, group = (q_start * heads + head) * width, head // (heads // groups)
         row, shift = first + tl.arange(0, own), keys - queries
         q = _rows(query + here, row, queries, heads, width, True)
         top, total = tl.zeros([own], tl.float32) - 1e30, tl.zeros([own], tl.float32)
@@ -94,12 +112,12 @@ def _forward(  # type: ignore[no-untyped-def]
             start, end = _part(part, first + shift, left, right, keys, own, step)
             for at in range(start, end, step):
                 column = at + tl.arange(0, step)
-                k = _rows(key + there, column, keys, groups, width, part != 1)
+                k = _walked(key_blocks, key, k_start, keys, group, groups, at, step, width, part != 1)
                 scores, _ = _scores(q, k, row + shift, column, left, right, keys, scale, cap, part != 1)
                 higher = tl.maximum(top, tl.max(scores, 1))
                 weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
                 top, total = higher, total * shrink + tl.sum(weights, 1)
-                v = _rows(value + there, column, keys, groups, width, part != 1)
+                v = _walked(value_blocks, value, k_start, keys, group, groups, at, step, width, part != 1)
                 mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None])
         _store(output + here, row, queries, heads, width, mixed / total[:, None])
         tl.store(totals + head.to(tl.int64) * tokens + q_start + row, top + tl.log2(total), row < queries)
@@ -140,8 +158,8 @@ def _queries(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=_VARYING)
 def _keys(  # type: ignore[no-untyped-def]
-    query, key, value, d_output, totals, means, d_key, d_value, query_bounds, key_bounds, tokens, left, right, scale,
-    heads, groups, width: tl.constexpr, cap: tl.constexpr, windowed: tl.constexpr,
+    query, key, value, d_output, totals, means, d_key, d_value, query_blocks, gradient_blocks, query_bounds, key_bounds,
+    tokens, left, right, scale, heads, groups, width: tl.constexpr, cap: tl.constexpr, windowed: tl.constexpr,
     own: tl.constexpr, step: tl.constexpr,
 ):  # fmt: skip
     q_start, queries = _segment(query_bounds)
@@ -153,13 +171,13 @@ def _keys(  # type: ignore[no-untyped-def]
         d_k, d_v = tl.zeros([own, width], tl.float32), tl.zeros([own, width], tl.float32)
         for member in range(heads // groups):
             head = group * (heads // groups) + member
-            there, entries = (q_start * heads + head) * width, head.to(tl.int64) * tokens + q_start
+            entries = head.to(tl.int64) * tokens + q_start
             for part in tl.static_range(3):
                 start, end = _part(part, first + shift, right, left, queries, own, step)
                 for at in range(start, end, step):
                     column = at + tl.arange(0, step)
-                    q = _rows(query + there, column, queries, heads, width, part != 1)
-                    g = _rows(d_output + there, column, queries, heads, width, part != 1)
+                    q = _walked(query_blocks, query, q_start, queries, head, heads, at, step, width, part != 1)
+                    g = _walked(gradient_blocks, d_output, q_start, queries, head, heads, at, step, width, part != 1)
                     total = tl.load(totals + entries + column, column < queries, 0.0)
                     mean = tl.load(means + entries + column, column < queries, 0.0)
                     scores, slope = _scores(k, q, row + shift, column, right, left, queries, scale, cap, part != 1)
@@ -169,6 +187,14 @@ def _keys(  # type: ignore[no-untyped-def]
                     d_k = tl.dot(d_scores.to(q.dtype), q, d_k)
         _store(d_key + here, row, keys, groups, width, d_k * scale)
         _store(d_value + here, row, keys, groups, width, d_v)
+
+
+def _blocks(name: str, *tensors: Any) -> list[Any]:
+    """What tells the copy engine of the tensors that a kernel walks over, or None for each."""
+    fit = all(tensor.device.type == "cuda" and len(tensor) and not tensor.data_ptr() % 16 for tensor in tensors)
+    if not fit or create_ragged_descriptor is None:
+        return [None] * len(tensors)
+    return [create_ragged_descriptor(tensor.flatten(1), [TILES[name][1], tensor.shape[2]]) for tensor in tensors]
 
 
 def _launch(name: str, segments: Segments, rule: Rule, query: Any, key: Any, *others: Any) -> None:
@@ -188,7 +214,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Any, key: Any, value: Any, sinks: Any, segments: Segments, rule: Rule) -> Any:
         output, totals = torch.empty_like(query), query.new_empty(query.shape[1], len(query), dtype=torch.float32)
-        _launch("forward", segments, rule, query, key, value, output, totals, sinks)
+        _launch("forward", segments, rule, query, key, value, output, totals, sinks, *_blocks("forward", key, value))
         ctx.save_for_backward(query, key, value, sinks, output, totals)
         ctx.plan = segments, rule
         return output
@@ -200,7 +226,9 @@ class _Attention(torch.autograd.Function):
         d_query, d_key, d_value, means = map(torch.empty_like, (*inputs, totals))
         gradient = gradient.contiguous()
         _launch("queries", *ctx.plan, *inputs, output, gradient, totals, means, d_query)
-        _launch("keys", *ctx.plan, *inputs, gradient, totals, means, d_key, d_value)
+        _launch(
+            "keys", *ctx.plan, *inputs, gradient, totals, means, d_key, d_value, *_blocks("keys", inputs[0], gradient)
+        )
         d_sinks = None if sinks is None else -((sinks[:, None] * _LOG2E.value - totals).exp2() * means).sum(1)
         return d_query, d_key, d_value, d_sinks, None, None
 
