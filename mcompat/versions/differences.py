@@ -179,6 +179,14 @@ _CORRECTED = _standing(
         "local-attention-mtp",
     ),
     Difference(
+        "expert-outputs-misordered",
+        "<0.12",
+        lambda job: job.num_moe_experts > job.ep > 1 and (job.etp or job.tp) > 1,
+        "With expert and expert-tensor parallelism, the all-to-all dispatcher without moe_permute_fusion returns the "
+        "experts' outputs to the wrong tokens, so the loss and every gradient are wrong.",
+        "moe-dispatch-order",
+    ),
+    Difference(
         "expert-bias-rounded",
         "<0.12",
         lambda job: job.moe_router_enable_expert_bias and job.half_precision,

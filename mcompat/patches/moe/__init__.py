@@ -16,4 +16,6 @@ FILES = (
     "half_precision",
     "padding_mask_stages",
     "global_loss",
+    "dispatch_order",
+    "scale_shape",
 )

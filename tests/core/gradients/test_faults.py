@@ -2,7 +2,9 @@
 
 import pytest
 
+import mcompat
 from mcompat.patches.manifest import PATCHES
+from tests.support import models
 from tests.support.processes import fresh, patched
 from tests.sweep import oracle, step
 from tests.sweep.cells import cell
@@ -16,6 +18,7 @@ FAULTS = [
     ("expert-gradient-groups", "etp-below-tp", 11, 12, "fails"),
     ("expert-gradient-groups", "etp-above-tp", 11, 18, "wrong"),
     ("expert-gradient-average", "etp-below-tp+average-in-collective", 11, 11, "fails"),
+    ("moe-dispatch-order", "tp+ep", 11, 11, "wrong"),
     ("uninitialized-split-marks", "tp+uninitialized", 11, 17, "wrong"),
     ("empty-microbatch", "three-values+empty-mask", 11, 14, "wrong"),
     ("mtp-empty-mask", "mtp+empty-mask", 12, 16, "wrong"),
@@ -109,3 +112,23 @@ def test_the_patch_makes_the_difference(patch, case, symptom):
         assert not any("MCOMPAT_NUMERICS" in message for message in within.warnings)
     elif symptom == "wrong":
         assert any(f"{patch!r} corrects this run" in message for message in within.warnings)
+
+
+def step_after_a_backward_pass_by_hand():
+    step.initialize(case := cell("aux_loss"))
+    step.build(case)[0](**models.batch()).sum().backward()
+    return step.step(case)["norm"], oracle.step(case)["norm"]
+
+
+@pytest.mark.core(">=0.12")
+@pytest.mark.ci("0.12", "0.21")
+def test_a_schedule_runs_after_a_backward_pass_outside_one():
+    norm, expected = patched(step_after_a_backward_pass_by_hand)
+    assert norm == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
+        patched(without, "moe-loss-scale-shape", step_after_a_backward_pass_by_hand)
+
+
+def without(patch, function):
+    mcompat.apply(skip=[patch])
+    return function()
