@@ -5,9 +5,10 @@ import json
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 from tests.bridges import checkpoints
 from tests.bridges.drivers import (
@@ -102,6 +103,7 @@ def test_a_save_is_plain(checkpoint, tmp_path):
             {"stated": (8, 8), "dtype": torch.int8, "suffix": "_scale"}, "blocks of 8 do not fit", marks=NEWEST
         ),
         pytest.param({"extra": {f"{DOWN}.weight_zero_point": torch.ones(1)}}, "weight_zero_point", marks=NEWEST),
+        pytest.param({"extra": {f"{DOWN}.SCB": torch.ones(1)}}, "SCB", marks=pytest.mark.slow),
     ],
 )
 def test_what_cannot_be_scaled_is_refused(checkpoint, tmp_path, form, message):
@@ -121,11 +123,17 @@ def test_both_ranks_refuse_blocks_that_do_not_fit(checkpoint, tmp_path, layout):
         assert "blocks of 8 do not fit" in error
 
 
-def streamed(source):
+def streamed(source, **options):
     start()
     driver = Driver(source)
-    stream = driver.bridge._model_bridge.stream_weights_hf_to_megatron(driver.bridge.hf_pretrained, driver.build())
+    stream = driver.bridge._model_bridge.stream_weights_hf_to_megatron(
+        driver.bridge.hf_pretrained, driver.build(), **options
+    )
     return {each.param_name: each.weight for each in stream}
+
+
+def streamed_from(source, content):
+    return streamed(source, hf_state_dict=safetensors.torch.load(content))
 
 
 if BRIDGE == "megatron-bridge":
@@ -135,3 +143,14 @@ if BRIDGE == "megatron-bridge":
         saved = quantized(checkpoint("qwen3"), tmp_path)
         weight = run(streamed, saved.path)["decoder.layers.0.mlp.linear_fc2.weight"]
         assert torch.equal(weight, saved.weights[f"{DOWN}.weight"])
+
+    @pytest.mark.slow
+    @pytest.mark.core(">=0.21")
+    def test_weights_given_to_a_stream_bring_their_own_scales(checkpoint, tmp_path):
+        saved, scale = quantized(checkpoint("qwen3"), tmp_path), f"{DOWN}.weight_scale_inv"
+        given = load_file(tmp_path / "model.safetensors")
+        given[scale] = 2 * given[scale]
+        weight = run(streamed_from, saved.path, save(given))["decoder.layers.0.mlp.linear_fc2.weight"]
+        assert torch.equal(weight, 2 * saved.weights[f"{DOWN}.weight"])
+        del given[scale]
+        assert f"without its scale, {scale}" in run(error_of, streamed_from, saved.path, save(given))

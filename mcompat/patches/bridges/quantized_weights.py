@@ -61,10 +61,9 @@ def scale_in_a_stream(original: Function) -> Function:
         from mcompat.patches.bridges.impl.quantized import scaling_tasks
         from mcompat.value_head.head import chunks_of
 
-        if kwargs.get("hf_state_dict") is None:
-            if conversion_tasks is None:
-                conversion_tasks = self.build_conversion_tasks(hf_pretrained, chunks_of(megatron_model))
-            conversion_tasks = scaling_tasks(conversion_tasks, hf_pretrained)
+        if conversion_tasks is None:
+            conversion_tasks = self.build_conversion_tasks(hf_pretrained, chunks_of(megatron_model))
+        conversion_tasks = scaling_tasks(conversion_tasks, hf_pretrained, kwargs.get("hf_state_dict"))
         yield from original(self, hf_pretrained, megatron_model, conversion_tasks, *args, **kwargs)
 
     return stream_weights_hf_to_megatron

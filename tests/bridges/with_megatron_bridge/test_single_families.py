@@ -105,6 +105,26 @@ def test_ministral_in_a_packed_batch(ministral):
     assert_logits(run(packed_logits, ministral), reference(ministral, MINISTRAL))
 
 
+def logits_after_a_cache(path):
+    from megatron.core.inference.contexts import StaticInferenceContext
+
+    start()
+    (model,), context, rows = Driver(path).build(), StaticInferenceContext(2, 16), []
+    places = torch.arange(16).expand(2, 16)
+    for part in (slice(0, 14), slice(14, 15), slice(15, 16)):
+        with torch.no_grad():
+            cached = {"inference_context": context, "runtime_gather_output": True}
+            rows.append(model.language_model.eval()(TOKENS[:, part], places[:, part], None, **cached)[:, -1])
+        context.sequence_len_offset = part.stop
+    return torch.stack(rows, 1)
+
+
+@pytest.mark.core(">=0.17")
+def test_ministral_after_a_cache(ministral):
+    expected = reference(ministral, MINISTRAL)(TOKENS).logits[:, -3:]
+    torch.testing.assert_close(run(logits_after_a_cache, ministral), expected, rtol=0, atol=1e-4)
+
+
 @pytest.mark.core(">=0.17")
 def test_ministral_under_context_parallelism(ministral):
     first, second = run(logits, ministral, {"input_ids": TOKENS}, {"cp": 2}, context_parallel_size=2, ranks=2)
@@ -148,6 +168,16 @@ def test_gemmas_image_tokens_see_each_other(gemma, layout):
 def test_gemmas_images_are_refused_under_context_parallelism(gemma):
     for error in run(error_of, logits, *gemma, {"cp": 2}, context_parallel_size=2, ranks=2):
         assert "cannot all see each other" in error
+
+
+def packed_with_images(path, inputs):
+    start()
+    return forward(Driver(path).build(), {**packed(), **inputs, "input_ids": inputs["input_ids"].view(1, -1)})
+
+
+@pytest.mark.core(">=0.16,<0.19")
+def test_gemmas_images_are_refused_in_a_packed_batch(gemma):
+    assert "cannot all see each other" in run(error_of, packed_with_images, *gemma)
 
 
 @pytest.mark.core(">=0.16,<0.19")  # later releases refuse context parallelism

@@ -23,13 +23,19 @@ _UNKNOWN = (".weight_zero_point", ".SCB")
 _USUAL_BLOCK = (128, 128)
 
 
+def _pairs(stored: Iterable[str]) -> dict[str, str]:
+    """The name of each weight's scale."""
+    names = set(stored)
+    scales = ((name.removesuffix(end), name) for name in names for end in _SCALES if name.endswith(end))
+    return {weight: scale for weight, scale in scales if weight in names}
+
+
 class Scales:
     """True if the checkpoint has any."""
 
     def __init__(self, stored: Iterable[str], read: Callable[[str], Any], config: Any) -> None:
         names, self.read, self.config = set(stored), read, config
-        scales = ((name.removesuffix(end), name) for name in names for end in _SCALES if name.endswith(end))
-        self.of = {weight: scale for weight, scale in scales if weight in names}
+        self.of = _pairs(names)
         unknown = (name for name in names if name.endswith(_UNKNOWN) and f"{name.rpartition('.')[0]}.weight" in names)
         if first := min(unknown, default=None):
             why = f"the bridge would take the quantized weights for plain ones, and pass over {first}"
@@ -81,11 +87,26 @@ class Scales:
         return block
 
 
-def scaling_tasks(tasks: Any, hf_pretrained: Any) -> Any:
+def _scales_of(hf_pretrained: Any, given: Any) -> Scales:
+    """The checkpoint's, or those among the weights that the caller gives in its place."""
+    source = getattr(getattr(hf_pretrained, "state", None), "source", None)
+    stored, config = () if source is None else source.get_all_keys(), getattr(hf_pretrained, "config", hf_pretrained)
+    if given is None:
+        return Scales(stored, lambda name: hf_pretrained.state[name], config)
+
+    def read(name: str) -> Any:
+        if name not in given:
+            raise UsageError(f"hf_state_dict has an 8-bit weight without its scale, {name}")
+        return given[name]
+
+    own = Scales(given, read, config)
+    own.of = {**_pairs(stored), **own.of}
+    return own
+
+
+def scaling_tasks(tasks: Any, hf_pretrained: Any, given: Any = None) -> Any:
     """megatron-bridge's tasks. The scale comes last, so that the bridge's own dequantizing goes first."""
-    if (source := getattr(getattr(hf_pretrained, "state", None), "source", None)) is None:
-        return tasks
-    if not (scales := Scales(source.get_all_keys(), hf_pretrained.state.__getitem__, hf_pretrained.config)):
+    if not (scales := _scales_of(hf_pretrained, given)):
         return tasks
 
     def convert(task: Any, weights: Any, module: Any) -> Any:
