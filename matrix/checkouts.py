@@ -14,7 +14,7 @@ from matrix.environments import HOME
 _PACKAGES = {"ROLL": "mcore_adapter/src/mcore_adapter", "slime": "slime", "MindSpeed": "mindspeed"}
 
 
-def _named(session: nox.Session, name: str, holds: str = "") -> Path:
+def named(session: nox.Session, name: str, holds: str = "") -> Path:
     variable = f"{name.upper().replace('-', '_')}_CHECKOUT"
     folder = Path(os.environ.get(variable, ""), holds)
     if variable not in os.environ or not folder.exists():
@@ -24,12 +24,12 @@ def _named(session: nox.Session, name: str, holds: str = "") -> Path:
 
 def package_root(session: nox.Session, name: str) -> Path:
     """The folder to put on the path."""
-    return _named(session, name, _PACKAGES[name]).parent
+    return named(session, name, _PACKAGES[name]).parent
 
 
 def megatron_lm(session: nox.Session, revision: str, folders: Sequence[str] = ("megatron",)) -> Path:
     """The scripts at the top of one revision of a Megatron-LM clone, and these of its folders."""
-    clone = _named(session, "Megatron-LM")
+    clone = named(session, "Megatron-LM")
     target = HOME / "-".join(["megatron-lm", revision, *folders]).replace("/", "-")
 
     def git(*arguments: str) -> bytes:

@@ -1,4 +1,4 @@
-"""Megatron's own unit tests, each release's run on others. They come from the git checkout in MEGATRON_CHECKOUT."""
+"""Megatron's own unit tests, each release's run on others. They come from the clone in MEGATRON_LM_CHECKOUT."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import nox
 
-from matrix import environments
+from matrix import checkouts, environments
 
 # The release whose tests run, and the releases they run on.
 _PAIRS = {"0.13.1": ("0.16.1", "0.21.0"), "0.16.1": ("0.12.3", "0.14.0", "0.21.0")}
@@ -34,9 +34,7 @@ def _passing(folder: Path, core: str, patched: bool, chosen: Sequence[str] | Non
 @nox.session
 def conformance(session: nox.Session) -> None:
     """Count how many of one release's unit tests pass on another, without the patches and with them."""
-    checkout = os.environ.get("MEGATRON_CHECKOUT")
-    if not checkout:
-        session.error("set MEGATRON_CHECKOUT to a git checkout of Megatron-LM that has its core_v tags")
+    checkout = checkouts.named(session, "Megatron-LM")
     total = passed = 0
     lost: list[str] = []
     for own, others in _PAIRS.items():
