@@ -51,8 +51,10 @@ def find_spec(name: str) -> ModuleSpec | None:
             continue
         try:
             spec = finder.find_spec(name, path)
-        except KeyError:  # a nested namespace package looks its parent up in sys.modules
-            continue
+        except KeyError:  # it found a folder without `__init__.py`, and looked its parent up in sys.modules
+            spec = ModuleSpec(name, None)
+            folders = (os.path.join(folder, name.rpartition(".")[2]) for folder in path or ())
+            spec.submodule_search_locations = list(filter(os.path.isdir, folders))
         if spec is not None:
             return spec
     return None

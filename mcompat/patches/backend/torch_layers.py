@@ -166,8 +166,9 @@ def scale_at_once(original: Function) -> Function:
         from mcompat.patches.backend.impl.optimizer import on_gpu
 
         if tensor_lists[0] is not tensor_lists[1] or not on_gpu(tensor_lists[0]):
-            return original(chunk_size, noop_flag, tensor_lists, scale)
-        sys.modules["torch"]._foreach_mul_(tensor_lists[0], scale)
+            original(chunk_size, noop_flag, tensor_lists, scale)
+        else:
+            sys.modules["torch"]._foreach_mul_(tensor_lists[0], scale)
 
     return local_multi_tensor_scale
 

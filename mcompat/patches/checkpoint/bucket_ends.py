@@ -23,7 +23,7 @@ def _buckets(state: dict[Any, Any]) -> Iterator[tuple[int, int, list[Any]]]:
 
 
 def _without_empty_shares(optimizer: Any, state: dict[Any, Any]) -> dict[Any, Any]:
-    like = next((entries[0] for *_, entries in _buckets(state) if entries), {})
+    like: dict[str, Any] = next((entries[0] for *_, entries in _buckets(state) if entries), {})
     for buffer, index, entries in _buckets(state):
         if not entries:
             size = optimizer.buffers[buffer].buckets[index].grad_data.numel() // optimizer.data_parallel_group.size()

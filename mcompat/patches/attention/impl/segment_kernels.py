@@ -59,9 +59,9 @@ def _rows(head, row, length, heads, width: tl.constexpr, masked: tl.constexpr): 
 
 
 @triton.jit
-def _walked(
+def _walked(  # type: ignore[no-untyped-def]
     blocks, tensor, start, length, head, heads, at, step: tl.constexpr, width: tl.constexpr, masked: tl.constexpr
-):  # type: ignore[no-untyped-def]
+):
     """A step's rows of a segment. The card's copy engine needs no registers, and also reads zeros past the end."""
     if blocks is None:
         rows = _rows(tensor + (start * heads + head) * width, at + tl.arange(0, step), length, heads, width, masked)
