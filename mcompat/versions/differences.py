@@ -221,6 +221,13 @@ _CORRECTED = _standing(
         "rampup_batch_size is ignored, so training starts at the full batch size.",
         "rampup-batch-size",
     ),
+    Difference(
+        "nested-rng-fork",
+        "<0.16",
+        None,
+        "A fork of the random-number tracker inside a fork of the same name draws the same numbers again.",
+        "nested-rng-fork",
+    ),
 )
 
 _ALIGNED = _standing(

@@ -3,6 +3,7 @@
 FILES = (
     "latent_without_te",
     "helpers",
+    "window_layers",
     "latent_max_position",
     "packed_seq_fields",
     "packed",

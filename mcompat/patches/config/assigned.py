@@ -30,11 +30,11 @@ _CHANGE_THE_MODEL = {
     "no_rope_freq",
     "softmax_type",
     "use_mup",
-    "window_attn_skip_freq",
 }
 # mcompat supplies these to a config that is built with them.
 _SUPPLIED: Table = {
     ("0.12", None): {"moe_router_dtype": None, "recompute_modules": OneOf([None, ["core_attn"]])},
+    ("0.14", None): {"embedding_init_method": None, "embedding_init_method_std": None},
     ("0.16", None): {"moe_shared_expert_gate": False},
 }
 _OWN_LAYERS = ("megatron.core.", "torch.", "transformer_engine.", "apex.", "mcompat.")

@@ -112,8 +112,6 @@ TRANSFORMER: Table = {
         "quant_recipe": None,
     },
     ("0.14", None): {
-        "embedding_init_method": None,
-        "embedding_init_method_std": None,
         "use_fused_weighted_squared_relu": False,
         "moe_router_fusion": False,
         "transformer_impl": OneOf(["transformer_engine", "local"]),
@@ -122,7 +120,6 @@ TRANSFORMER: Table = {
         "softmax_type": "vanilla",
         "glu_linear_offset": 0.0,
         "activation_func_clamp_value": None,
-        "window_attn_skip_freq": None,
         "fused_single_qkv_rope": False,
         "fp4": None,
         "fp4_recipe": Inert("nvfp4"),

@@ -12,4 +12,5 @@ FILES = (
     "static_engine",
     "without_tqdm",
     "dynamic_engine",
+    "dynamic_keywords",
 )

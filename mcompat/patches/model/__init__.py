@@ -3,6 +3,7 @@
 FILES = (
     "model_type",
     "hybrid",
+    "embedding_init",
     "loss_mask",
     "padding_mask",
     "own_output_layer",

@@ -14,4 +14,5 @@ FILES = (
     "padding_mask",
     "unused_output_weight",
     "position_copy",
+    "loss_tracker",
 )

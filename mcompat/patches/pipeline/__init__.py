@@ -14,4 +14,5 @@ FILES = (
     "send_in_flight",
     "empty_microbatch",
     "rampup",
+    "layout_repr",
 )

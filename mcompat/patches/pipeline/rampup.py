@@ -1,18 +1,19 @@
 """From 0.18, `rampup_batch_size` is accepted and ignored, so training starts at the full batch size.
 
-The micro-batch calculator follows the ramp, as on 0.17. Beside `step_batch_size_schedule`, which replaces it, it is an
-error. The patch can go when Megatron drops the argument.
+The micro-batch calculator follows the ramp, as on 0.17, and `RampupBatchsizeNumMicroBatchesCalculator` is back. Beside
+`step_batch_size_schedule`, which replaces it, the ramp is an error. The patch can go when Megatron drops the argument.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, corrected, has_parameter, signature_of, wrap
+from mcompat.engine import Function, Patch, alias, corrected, has_parameter, signature_of, wrap
 from mcompat.errors import UsageError
 
 ID = "rampup-batch-size"
 NAME = "rampup_batch_size"
+_MODULE = "megatron.core.num_microbatches_calculator"
 
 
 def follow_the_ramp(original: Function) -> Function:
@@ -30,7 +31,14 @@ def follow_the_ramp(original: Function) -> Function:
         from mcompat.patches.pipeline.impl.ramp import Ramp
 
         full, micro, replicas = (given[f"{name}_size"] for name in ("global_batch", "micro_batch", "data_parallel"))
-        ramp = Ramp(given[NAME], full, micro, replicas, rounds=given.get("decrease_batch_size_if_needed", False))
+        try:
+            start, increment, samples = map(int, given[NAME])
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"{NAME} takes a start, an increment and a number of samples, not {given[NAME]!r}"
+            ) from None
+        rounds = given.get("decrease_batch_size_if_needed", False)
+        ramp = Ramp(full, micro, replicas, rounds, given["rank"], start, increment, samples)
         given[NAME] = None
         result = original(*call.args, **call.kwargs)
         module._GLOBAL_NUM_MICROBATCHES_CALCULATOR = ramp
@@ -46,11 +54,10 @@ PATCH = Patch(
     when={"megatron-core": ">=0.18"},
     kind="correction",
     actions=[
-        wrap(
-            f"megatron.core.num_microbatches_calculator:{verb}_num_microbatches_calculator",
-            follow_the_ramp,
-            needed=has_parameter(NAME),
-        )
-        for verb in ("init", "reconfigure")
+        *(
+            wrap(f"{_MODULE}:{verb}_num_microbatches_calculator", follow_the_ramp, needed=has_parameter(NAME))
+            for verb in ("init", "reconfigure")
+        ),
+        alias(f"{_MODULE}:RampupBatchsizeNumMicroBatchesCalculator", "mcompat.patches.pipeline.impl.ramp:Ramp"),
     ],
 )

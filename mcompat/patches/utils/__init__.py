@@ -5,4 +5,5 @@ FILES = (
     "stand_ins",
     "later_names",
     "cp_batch",
+    "nested_rng",
 )

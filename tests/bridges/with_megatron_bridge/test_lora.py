@@ -130,3 +130,17 @@ if matches("<0.3", "megatron-bridge"):
 
     def test_adapters_that_would_reach_the_wrong_heads_are_refused(checkpoint):
         assert "wrong heads" in run(canonical_error, checkpoint("llama"))
+
+
+def vision_lora():
+    from megatron.bridge.peft.lora import VLMLoRA
+
+    return VLMLoRA(dim=4).dim
+
+
+def test_the_vision_adapter_that_verl_imports_works_or_is_refused():
+    if matches(">=0.3", "megatron-bridge"):
+        assert processes.patched(vision_lora) == 4
+    else:
+        with pytest.raises(mcompat.UnsupportedError, match=r"VLMLoRA .* megatron-bridge 0\.3"):
+            processes.patched(vision_lora)

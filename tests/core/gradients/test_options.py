@@ -220,3 +220,42 @@ def test_recomputed_layers_learn_above_a_frozen_embedding():
     fields = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     assert torch.equal(patched(above_a_frozen_embedding, **fields), stock(above_a_frozen_embedding))
     assert stock(above_a_frozen_embedding, **fields) is None
+
+
+def ramp_by_its_class():
+    from megatron.core.num_microbatches_calculator import RampupBatchsizeNumMicroBatchesCalculator as Calculator
+
+    calculator = Calculator(16, 2, 1, False, 1, start_global_batch_size=4, batch_size_increment=4, ramup_samples=120)
+    calculator.update(80, consistency_check=True)
+    return calculator.get(), calculator.get_current_global_batch_size()
+
+
+@pytest.mark.core(">=0.17")
+def test_the_ramps_class_keeps_its_name():
+    assert patched(ramp_by_its_class) == (6, 12)
+
+
+@example("nested-rng-fork")
+def draws(nested=True):
+    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+
+    tracker, drawn = CudaRNGStatesTracker(), {"a": [], "b": []}
+    tracker.add("a", 1)
+    tracker.add("b", 2)
+
+    def draw(names):
+        with tracker.fork(names[0]):
+            drawn[names[0]].append(torch.rand((), device="cuda").item())
+            if names[1:]:
+                draw(names[1:])
+            drawn[names[0]].append(torch.rand((), device="cuda").item())
+
+    for names in ["aaba", "b"] if nested else "aabab":
+        draw(names)
+    return drawn
+
+
+def test_nested_forks_draw_each_stream_in_order():
+    one_after_another = stock(draws, nested=False)
+    assert patched(draws) == one_after_another
+    assert (stock(draws) == one_after_another) == matches(">=0.16")

@@ -70,16 +70,22 @@ def test_a_wrapper_runs_without_an_engine():
     torch.testing.assert_close(logits, [expected] * 2)
 
 
-def narrow_vocabulary():
+def narrow_vocabulary(half):
+    from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
+    from megatron.core.transformer.module import Float16Module
+
     models.initialize()
-    model = models.gpt()
-    generation.controller(model, generation.wrapper_config(model, padded_vocab_size=16))
+    model = models.gpt(models.config(bf16=half))
+    settings = generation.wrapper_config(model, padded_vocab_size=16)
+    wrapped = Float16Module(model.config, model) if half else model
+    GPTInferenceWrapper(wrapped, settings)
 
 
 @pytest.mark.core(">=0.17")
-def test_a_setting_that_the_release_would_ignore_is_refused():
+@pytest.mark.parametrize("half", [False, True])
+def test_a_setting_that_the_release_would_ignore_is_refused(half):
     with pytest.raises(UnsupportedError, match="padded_vocab_size=16"):
-        patched(narrow_vocabulary)
+        patched(narrow_vocabulary, half)
 
 
 def with_options(**fields):

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from mcompat.versions import installed, matches
+from mcompat.versions.locate import find_spec
 
 
 def tree(root, minor, pre_release="", metadata=None):
@@ -48,3 +49,11 @@ def test_an_unreadable_package_info_falls_back_to_the_metadata_beside_it(tmp_pat
     (tree(tmp_path, 18, metadata=metadata) / "package_info.py").write_text("(")
     monkeypatch.syspath_prepend(tmp_path)
     assert installed().version == metadata
+
+
+def test_a_folder_without_an_init_file_is_found_but_is_no_installation(tmp_path, monkeypatch):
+    for name in ("legacy", "core"):
+        (tmp_path / "megatron" / name).mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert find_spec("megatron.legacy").submodule_search_locations == [str(tmp_path / "megatron" / "legacy")]
+    assert find_spec("megatron.training") is None and installed() is None

@@ -28,7 +28,7 @@ class ProcessGroupCollection(_Fields):
             setattr(self, name, groups[name])
 
     def __repr__(self) -> str:
-        return f"ProcessGroupCollection({', '.join(vars(self))})"
+        return f"ProcessGroupCollection({', '.join(vars(self)) or 'empty'})"
 
     @classmethod
     def use_mpu_process_groups(cls, required_pgs: Iterable[str] | None = None) -> ProcessGroupCollection:

@@ -18,7 +18,8 @@ def _window(layer: Any) -> int | None:
     if getattr(config, "window_attn_skip_freq", None) is not None:
         from megatron.core.transformer.utils import is_layer_window_attention
 
-        if not is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer.layer_number):
+        place = getattr(layer, "mcompat_place", layer.layer_number)  # see `window-by-layer`
+        if not is_layer_window_attention(config.window_size, config.window_attn_skip_freq, place):
             return None
     return int(config.window_size[0])
 

@@ -31,9 +31,9 @@ class InferenceWrapperConfig:
 
 
 def _config_and_vocabulary(model: Any) -> tuple[Any, int]:
-    from megatron.core.utils import get_attr_wrapped_model, get_model_config
+    from megatron.core.utils import get_model_config, unwrap_model
 
-    language_model = get_attr_wrapped_model(model, "set_input_tensor", return_model_obj=True)
+    language_model = unwrap_model(model)
     return get_model_config(model), getattr(language_model, "language_model", language_model).vocab_size
 
 

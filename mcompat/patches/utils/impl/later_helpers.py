@@ -60,3 +60,8 @@ def convert_schedule_table_to_order(
     backward = iter(chunk - num_model_chunks for _, chunk in schedule_table)
     steady = [step for chunk in forward[num_warmup_microbatches:] for step in (chunk, next(backward))]
     return [*forward[:num_warmup_microbatches], *steady, *backward]
+
+
+def has_separate_all_gather_group() -> bool:
+    """Only 0.16 and 0.17 keep such a group among the global ones."""
+    return False

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from mcompat.engine import refuse
+from mcompat.versions.table import CORE, MEGATRON_BRIDGE
 
 
-def _class(name: str, *methods: str, since: str | None = None, until: str | None = None) -> type:
+def _class(name: str, *methods: str, since: str | None = None, until: str | None = None, package: str = CORE) -> type:
     """A class with no instances, so `isinstance` rightly says False. `methods` are those called on the class."""
 
     def refuse_use(*args: Any, **kwargs: Any) -> NoReturn:
-        refuse(name, since=since, until=until)
+        refuse(name, since=since, until=until, package=package)
 
     members = dict.fromkeys(("__new__", *methods), staticmethod(refuse_use))
     return type(name.rpartition(".")[2], (), {**members, "__module__": __name__})
@@ -38,3 +39,6 @@ get_overlap_moe_expert_parallel_comm_order = _class(
 DynamicInferenceRequest = _class("DynamicInferenceRequest", since="0.13")
 MaxSequenceLengthOverflowError = type("MaxSequenceLengthOverflowError", (Exception,), {})  # nothing raises it
 TESpecProvider = _class("TESpecProvider", since="0.13")
+P2PCommunicator = _class("P2PCommunicator", since="0.14")
+from_rank_offsets_flat = _class("ShardedTensor.from_rank_offsets_flat", until="0.15")
+VLMLoRA = _class("VLMLoRA", since="0.3", package=MEGATRON_BRIDGE)

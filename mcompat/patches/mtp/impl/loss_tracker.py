@@ -1,0 +1,51 @@
+"""The prediction losses that a framework computes and records itself, one for each layer."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from mcompat.patches.mtp._targets import MODULE
+
+
+def _tracker() -> Any:
+    return sys.modules[MODULE].MTPLossLoggingHelper.tracker
+
+
+def save_loss_to_tracker(
+    loss: Any, layer_number: int | None, num_layers: int, reduce_group: Any = None, avg_group: Any = None
+) -> None:
+    if layer_number is not None:
+        values = _tracker().setdefault("values", torch.zeros(num_layers, device=torch.cuda.current_device()))
+        values[layer_number] += loss.detach()
+        _tracker().update(reduce_group=reduce_group, avg_group=avg_group)
+
+
+def reduce_loss_in_tracker() -> None:
+    tracker, operations = _tracker(), torch.distributed.ReduceOp
+    for group, operation in (("reduce_group", operations.SUM), ("avg_group", operations.AVG)):
+        if "values" in tracker and tracker.get(group) is not None:
+            torch.distributed.all_reduce(tracker["values"], operation, tracker[group])
+
+
+def clean_loss_in_tracker() -> None:
+    if "values" in (tracker := _tracker()):
+        tracker["values"].zero_()
+        tracker.update(reduce_group=None, avg_group=None)
+
+
+def report(
+    loss_scale: float, iteration: int, writer: Any, wandb_writer: Any = None, total_loss_dict: Any = None
+) -> None:
+    reduce_loss_in_tracker()
+    for number, value in enumerate(_tracker().get("values", ()), 1):
+        name, loss = f"mtp_{number} loss", value * loss_scale
+        if total_loss_dict is not None:
+            total_loss_dict[name] = total_loss_dict.get(name, 0) + loss
+        if writer is not None:
+            writer.add_scalar(name, loss, iteration)
+        if wandb_writer is not None:
+            wandb_writer.log({name: loss}, iteration)
+    clean_loss_in_tracker()
