@@ -62,6 +62,7 @@ def _verl() -> Iterator[Pair]:
             for row in BRIDGE_ROWS
             if row.bridge == MEGATRON_BRIDGE and (version < "0.9" or row.transformers >= "5")
         ]
+        sites[-1] = sites[-2]._replace(core="0.20.1")  # verl does not import on the transformers that 0.8 needs
         for job in ("full", "LoRA")[: 1 + (version >= "0.9")]:
             yield from _ring("verl_sft", name, job, sites)
 

@@ -166,3 +166,13 @@ def test_settings(healthy):
 def test_the_automatic_switch_without_its_pth_file(healthy, row):
     assert healthy.doctor(MCOMPAT_AUTO="1").ids() == ["auto-inactive"]
     assert row.doctor(MCOMPAT_AUTO="1").ids() == []
+
+
+def test_verl_on_a_transformers_that_lacks_a_name_it_imports(healthy):
+    write(healthy.packages / "verl/__init__.py")
+    write(healthy.packages / "verl/trainer/sft_trainer.py")
+    write(healthy.packages / "transformers/__init__.py")
+    for source, is_wall in (("class Qwen2VLCausalLMOutputWithPast: ...", False), ("class Qwen2VLModel: ...", True)):
+        write(healthy.packages / "transformers/models/qwen2_vl/modeling_qwen2_vl.py", source)
+        finding = healthy.doctor(MCOMPAT_DEVICE="cpu").finding("entry-point-blocked")
+        assert ("which this transformers lacks" in str(finding)) == is_wall

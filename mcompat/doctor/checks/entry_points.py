@@ -26,6 +26,7 @@ class Entry(NamedTuple):
     core: str = ""
     bridges: tuple[str, ...] = ()  # any of these
     severity: Severity = "warning"
+    from_transformers: tuple[tuple[str, str], ...] = ()  # a file there, and a name that the command imports from it
 
 
 class Wall(NamedTuple):
@@ -41,6 +42,7 @@ ENTRIES = {
         ("verl.trainer.sft_trainer", "verl.workers.engine.megatron"),
         ("config-enums-json",),
         bridges=(MBRIDGE, MEGATRON_BRIDGE),
+        from_transformers=(("models/qwen2_vl/modeling_qwen2_vl.py", "Qwen2VLCausalLMOutputWithPast"),),
     ),
     "ms-swift": Entry(
         "megatron sft",
@@ -155,6 +157,12 @@ def _walls(environment: Environment, entry: Entry) -> Iterator[Wall]:
     uses_mcore_bridge = MCORE_BRIDGE in environment.source("ms-swift", "megatron/init.py").replace("_", "-")
     modules = tuple(m for m in entry.modules if uses_mcore_bridge or _package(m) != import_name(MCORE_BRIDGE))
     yield from (_import_wall(*absent) for absent in _absent_imports(environment, modules))
+    for file, name in entry.from_transformers:
+        if (source := environment.source("transformers", file)) and name not in source:
+            remedy = f"Install an older transformers. {MEGATRON_BRIDGE} 0.8 needs a newer one, so use 0.6 or mbridge."
+            yield Wall(
+                f"it imports {name}, which this transformers lacks", remedy, commands.install("transformers", "<5.11")
+            )
     if entry.bridges and not any(map(environment.has, entry.bridges)):
         yield Wall(
             "no bridge is installed", f"Install {' or '.join(entry.bridges)}.", install_bridge(environment, MBRIDGE)

@@ -5,6 +5,6 @@ FILES = (
     "optional_imports",
     "te_imports",
     "lora_without_te",
-    "vision_lora",
+    "verl_lora",
     "slime",
 )

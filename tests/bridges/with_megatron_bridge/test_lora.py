@@ -144,3 +144,15 @@ def test_the_vision_adapter_that_verl_imports_works_or_is_refused():
     else:
         with pytest.raises(mcompat.UnsupportedError, match=r"VLMLoRA .* megatron-bridge 0\.3"):
             processes.patched(vision_lora)
+
+
+def from_settings():
+    from megatron.bridge.peft.utils import create_peft
+
+    lora = create_peft({"type": "lora", "rank": 4, "alpha": 8, "merge": False}, dtype=torch.bfloat16)
+    return type(lora).__name__, lora.dim, lora.alpha, lora.lora_dtype, create_peft({"rank": 0})
+
+
+@pytest.mark.core(">=0.17")
+def test_an_adapter_from_a_frameworks_settings():
+    assert processes.patched(from_settings) == ("LoRA", 4, 8, torch.bfloat16, None)

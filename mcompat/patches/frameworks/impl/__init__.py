@@ -1,0 +1,1 @@
+"""What this subject's patches install. Loaded on use."""
