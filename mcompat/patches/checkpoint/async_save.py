@@ -8,7 +8,8 @@ verl imports as it loads, exist on every release. `AsyncCallsQueue(persistent=)`
 gets a process of its own and writes the same files.
 
 `save(async_strategy=)`, from 0.17 to 0.19, is accepted on the other releases. For an asynchronous save it must name
-the writer that the release has: "mcore" up to 0.16, and "nvrx" from 0.20.
+the writer that the release has: "mcore" up to 0.16, and "nvrx" from 0.20. From 0.20 `get_async_strategy`, which
+megatron-bridge 0.5 and 0.6 import at once and call only for asynchronous saves, imports and refuses.
 
 It can go when frameworks take the queue from nvidia-resiliency-ext.
 """
@@ -57,9 +58,14 @@ PATCH = Patch(
         backported_module(_BASE, {_QUEUES: "async_calls", _REGISTRY: "StrategyAction get_default_strategy"}, ">=0.19"),
         backported_module(_UTILS, {_SUPPORT: "_disable_gc", _QUEUES: "AsyncCallsQueue AsyncRequest"}, ">=0.20"),
         backported_module(_WRITER, {_SUPPORT: "_process_memory"}, ">=0.20"),
+        *backport(f"{_STRATEGIES}.torch", "get_async_strategy", "utils.stand_ins", ">=0.20"),
         wrap(_SAVE, only_strategy("mcore"), needed=lacks_parameter("async_strategy"), when=on("<0.17")),
         wrap(_SAVE, only_strategy("nvrx"), needed=lacks_parameter("async_strategy"), when=on(">=0.20")),
     ],
     covers=[f"{_QUEUE}(persistent)"],
-    refuses=[f"{_SAVE}(async_strategy)", f"megatron.core.{_UTILS}:AsyncRequest"],
+    refuses=[
+        f"{_SAVE}(async_strategy)",
+        f"megatron.core.{_UTILS}:AsyncRequest",
+        f"megatron.core.{_STRATEGIES}.torch:get_async_strategy",
+    ],
 )

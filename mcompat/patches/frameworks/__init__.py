@@ -5,6 +5,6 @@ FILES = (
     "optional_imports",
     "te_imports",
     "lora_without_te",
-    "verl_lora",
+    "verl_on_bridge",
     "slime",
 )

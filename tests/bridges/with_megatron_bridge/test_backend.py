@@ -5,6 +5,7 @@ import tempfile
 import pytest
 import torch
 
+from mcompat import UnsupportedError
 from mcompat.versions import matches
 from tests.bridges import checkpoints
 from tests.bridges.drivers import (
@@ -88,3 +89,26 @@ def test_lora_under_sequence_parallelism_is_that_of_one_rank(checkpoint):
     adapted, plain = run(with_lora, saved, 1, env=SETTING)
     assert (adapted - plain).abs().max() > 0.01
     torch.testing.assert_close(run(with_lora, saved, 2, ranks=2, env=SETTING)[0][0], adapted, atol=1e-4, rtol=0)
+
+
+@example("megatron-bridge-verl-names", core="<0.16")
+def loaded_as_verl_does(allowed=()):
+    with tempfile.TemporaryDirectory() as folder:
+        saved = checkpoints.save(folder, "llama")
+        driver = Driver(saved.path)
+        chunks = driver.build()
+        chunks[0].output_layer.weight.data.zero_()
+        driver.bridge.load_hf_weights(chunks, saved.path, allowed_mismatched_params=list(allowed))
+        return torch.equal(chunks[0].output_layer.weight, saved.weights["lm_head.weight"])
+
+
+def load_as_verl_does(allowed):
+    start()
+    return loaded_as_verl_does(allowed)
+
+
+@pytest.mark.core("<0.16")
+def test_the_first_bridge_takes_verls_empty_list_of_mismatches():
+    assert run(load_as_verl_does, [])
+    with pytest.raises(UnsupportedError, match="allowed_mismatched_params"):
+        run(load_as_verl_does, ["output_layer.weight"])

@@ -13,7 +13,8 @@ def padded(tokens, answer):
     positions, end = torch.arange(LENGTH), len(tokens) - 1
     tokens = torch.nn.functional.pad(tokens, (0, LENGTH - end))
     mask = (positions >= end - answer) & (positions < end)
-    return {"tokens": tokens[:-1], "labels": tokens[1:], "loss_mask": mask.float(), "position_ids": positions}
+    row = {"tokens": tokens[:-1], "labels": tokens[1:], "loss_mask": mask.float(), "position_ids": positions}
+    return {**row, "attention_mask": torch.ones(1)}  # 0.2 wants the key, though it drops the value
 
 
 def run(site, folder, stage):

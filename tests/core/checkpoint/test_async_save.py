@@ -40,3 +40,15 @@ def test_a_synchronous_save_ignores_the_strategy(tmp_path):
 @pytest.mark.core(">=0.17,<0.20")
 def test_an_asynchronous_save_without_resiliency_ext(tmp_path):
     assert patched(save_and_load, tmp_path, async_sharded_save=True) == WEIGHT
+
+
+def choose_strategy():
+    from megatron.core.dist_checkpointing.strategies.torch import get_async_strategy
+
+    with pytest.raises(UnsupportedError, match=r"get_async_strategy .* 0\.17 to 0\.19"):
+        get_async_strategy("nvrx")
+
+
+@pytest.mark.core(">=0.20")
+def test_the_choice_of_a_writer_imports_and_refuses():
+    patched(choose_strategy)

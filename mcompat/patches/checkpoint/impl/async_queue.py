@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from typing import Any, NoReturn
 
 from megatron.core.dist_checkpointing.strategies import torch as strategy
@@ -37,7 +38,8 @@ class _NoRequest:
 
 
 def _classes() -> tuple[Any, Any]:
-    if hasattr(strategy, "get_async_strategy"):  # up to 0.19, which also have a writer of their own
+    # Up to 0.19, which also have a writer of their own. Later the name is a stand-in class.
+    if inspect.isfunction(getattr(strategy, "get_async_strategy", None)):
         _, names = strategy.get_async_strategy("nvrx" if strategy.HAVE_NVRX else "mcore")
         return names["AsyncCallsQueue"], names["AsyncRequest"]
     if not strategy.HAVE_NVRX:
