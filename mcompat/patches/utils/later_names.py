@@ -3,22 +3,20 @@
 These work in full everywhere: `get_canonical_lr_for_logging`, `check_config_overrides_consistency`,
 `convert_cuda_rng_state`, `router_gating_linear`, `convert_schedule_table_to_order`, `has_separate_all_gather_group`,
 and the MoE layers' default groups under both names. `softmax_offset`, the softmax's `window_size`, `force_all_reduce`
-and `force_reset_rng` are accepted when off. The Muon optimizer, `set_model_to_sequence_parallel`, the order of
-overlapped expert communication and `ShardedTensor.from_rank_offsets_flat` exist, and refuse when called.
+and `force_reset_rng` are accepted when off. The Muon optimizer, `set_model_to_sequence_parallel` and the order of
+overlapped expert communication import, and refuse when called.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from mcompat.engine import Function, Patch, add, lacks_parameter, refuse, wrap
-from mcompat.engine.actions import load
+from mcompat.engine import Function, Patch, lacks_parameter, refuse, wrap
 from mcompat.patches._declare import Neutral, backport, backported_module, drop_neutral, names_in, on
 
 _SOURCE, _ORDER = "utils.later_helpers", "convert_schedule_table_to_order"
 _STAND_INS = "utils.stand_ins"
 _SOFTMAX = "megatron.core.fusions.fused_softmax:FusedScaleMaskSoftmax"
-_FLAT = "megatron.core.dist_checkpointing.mapping:ShardedTensor.from_rank_offsets_flat"
 
 # Each module, its names, and the releases that lack them.
 _WORKING = (
@@ -67,7 +65,6 @@ PATCH = Patch(
         *(each for module, name, range_ in _WORKING for each in backport(module, name, _SOURCE, range_)),
         *(each for module, name, range_ in _REFUSING for each in backport(module, name, _STAND_INS, range_)),
         backported_module("optimizer.muon", {_STAND_INS: "get_megatron_muon_optimizer"}, "<0.16"),
-        add(_FLAT, lambda: load("mcompat.patches.utils.impl.stand_ins:from_rank_offsets_flat"), when=on(">=0.16")),
         *(drop_neutral(*row) for row in _KEYWORDS),
         wrap(f"{_SOFTMAX}.forward", accept_no_offset, needed=lacks_parameter("softmax_offset"), when=on("<0.15")),
     ],
@@ -81,6 +78,5 @@ PATCH = Patch(
             for keyword in keywords
         ),
         f"{_SOFTMAX}.forward(softmax_offset)",
-        _FLAT,
     ],
 )

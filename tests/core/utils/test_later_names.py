@@ -28,7 +28,6 @@ def rates_after_a_sync():
 
 def helpers():
     from megatron.core import parallel_state
-    from megatron.core.dist_checkpointing import ShardedTensor
     from megatron.core.dist_checkpointing.strategies.base import StrategyAction, get_default_strategy
     from megatron.core.optimizer import OptimizerConfig, check_config_overrides_consistency
     from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
@@ -55,9 +54,6 @@ def helpers():
     strategy = get_default_strategy(StrategyAction.LOAD_SHARDED, "torch_dist", 1)
     assert type(strategy).__name__ == "TorchDistLoadShardedStrategy"
     assert parallel_state.has_separate_all_gather_group() is False
-    if matches(">=0.16"):
-        with pytest.raises(UnsupportedError, match=r"from_rank_offsets_flat.*0\.15"):
-            ShardedTensor.from_rank_offsets_flat("key", torch.ones(4), (4,), flattened_range=slice(0, 4))
     if matches("<0.15"):
         with pytest.raises(UnsupportedError, match=r"offset.*0\.15"):
             softmax(torch.zeros(1))
