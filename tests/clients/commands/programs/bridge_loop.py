@@ -11,6 +11,7 @@ from megatron.bridge.training import config as c
 from megatron.bridge.training.finetune import finetune
 from megatron.bridge.training.gpt_step import forward_step
 from megatron.bridge.training.pretrain import pretrain
+from megatron.core import parallel_state
 
 FOLDER, STAGE, LORA = Path(sys.argv[1]), sys.argv[2], "lora" in sys.argv[3:]
 JOB = torch.load(FOLDER / "job.pt")
@@ -58,4 +59,7 @@ if __name__ == "__main__":
     (finetune if LORA else pretrain)(configure(bridge), forward_step)
     export = getattr(bridge, "export_adapter_ckpt" if LORA else "export_ckpt", None)
     if STAGE == "second" and export:
+        if torch.distributed.is_initialized():  # 0.2's loop leaves its groups, and its export starts its own
+            parallel_state.destroy_model_parallel()
+            torch.distributed.destroy_process_group()
         export(FOLDER / STAGE / f"iter_{JOB['exported_at']:07}", FOLDER / "export")
