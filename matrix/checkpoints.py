@@ -23,6 +23,7 @@ _BOUNDARIES = {
 _IN_CI = (
     *("plain", "plain-bf16-moe-critic", "distributed", "distributed-bf16-moe-critic", "distributed-decoupled-rate"),
     *("data-to-tensor-parallel", "expert-parallel", "fused", "fused-buckets", "remainders"),
+    "gathered-to-gathered",
 )
 
 

@@ -16,10 +16,14 @@ class Scenario(NamedTuple):
     def tolerance(self):
         """For the steps after the resumption: zero, unless something makes them round differently."""
         saved, resumed = self
+        # Adam's first step follows each gradient's sign alone, so there a rounding moves a weight by the whole rate.
+        in_bf16 = 0.05 if saved.steps else 0.1
         if any(getattr(saved, name) != getattr(resumed, name) for name in _ARITHMETIC):
-            return 0.05 if saved.bf16 else 1e-3
+            return in_bf16 if saved.bf16 else 1e-3
         # The releases weight the experts' outputs in different places, and sort decoupled groups differently.
-        return (0.05 if saved.bf16 else 1e-4) if saved.moe or saved.decoupled_lr or saved.scaled else 0.0
+        if saved.moe or saved.decoupled_lr or saved.scaled:
+            return in_bf16 if saved.bf16 else 1e-4
+        return 1e-6 if saved.buckets != resumed.buckets else 0.0  # the ranks' shares of the gradient norm differ
 
 
 def _scenario(job, **changes):
@@ -61,6 +65,10 @@ OTHERS = {
     "buckets-before-a-tied-weight": _scenario(Job(layout="pp2", tied=True, format="dp_reshardable")),
     "buckets-smaller-than-a-share": _scenario(Job(layout="dp2", buckets=True, bucket_size=1, format="dp_reshardable")),
     "gathered": _scenario(Job(layout="dp2", buckets=True, format="dp_zero_gather_scatter"), format=None),
+    "gathered-to-gathered": _scenario(Job(format="dp_zero_gather_scatter")),
+    "chain-without-is-loading": _scenario(
+        Job(layout="ep2", moe=True, fused=True, format="dp_reshardable"), is_loading=False
+    ),
     "pipeline": _scenario(Job(layout="pp2", tied=True)),
     "plain-pipeline-critic": _scenario(replace(PLAIN, layout="pp2", bf16=True, critic=True)),
     "plain-tensor-to-data-parallel": _scenario(replace(PLAIN, layout="tp2"), layout="dp2"),

@@ -9,7 +9,8 @@ With this patch `dist_checkpointing.load` goes by what the checkpoint holds, on 
 - Buckets whose parameters lie in another order are refused, where Megatron loads them shifted **without an error**.
 - An empty `_extra_state` is never needed, and FP8 scales for which the layers have no place are dropped with a warning.
 - The step count moves between torch's Adam and the fused ones, and a checkpoint from before the first step loads.
-- An optimizer that has not stepped gets its moments even if `is_loading=True` was forgotten.
+- An optimizer that has not stepped gets its moments even if `is_loading=True` was forgotten, unless it is in fp32 and
+  shares the checkpoint with another optimizer.
 - Keys are found with or without a `chained_N.` prefix, and norms under their own or their fused name.
 - A missing or truncated file is named in the error.
 

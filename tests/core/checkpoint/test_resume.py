@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from mcompat.errors import UnsupportedError
+from mcompat.errors import UnsupportedError, UsageError
 from mcompat.versions import matches
 from tests.checkpoints import job, published
 from tests.checkpoints.job import Job
@@ -18,6 +18,7 @@ ON_SOME = {
     "buckets-to-one": ("0.11", "0.15", "0.18", "0.20"),
     "buckets-before-a-tied-weight": ("0.19",),
     "buckets-smaller-than-a-share": ("0.16",),
+    "chain-without-is-loading": ("0.16",),
     "pipeline": ("0.11", "0.12"),
     "remainders-gathered": ("0.12", "0.21"),
     "remainders-in-buckets-to-torch": ("0.14", "0.20"),
@@ -104,3 +105,36 @@ def resume_with_the_layers_swapped(folder):
 def test_buckets_in_another_order_are_refused(tmp_path):
     with pytest.raises(UnsupportedError, match=r"the main weights at the place of decoder\.layers"):
         patched(resume_with_the_layers_swapped, published.unpack("0.15.3-buckets", tmp_path)[0])
+
+
+def resume_the_second_of_two(folder, bf16=True):
+    """An actor and a critic of one shape share a checkpoint, and only a prefix tells their keys apart."""
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing.utils import add_prefix_for_sharding
+
+    def prefixed(run):
+        request = run.request()
+        add_prefix_for_sharding(request, "critic.")
+        return request
+
+    kind = Job(bf16=bf16, distributed=False)
+    actor, critic, fresh = job.Run(kind), job.Run(kind, scale=2.0), job.Run(kind, scale=0.5)
+    for run in (actor, critic):
+        run.train(0, 2)
+    with job.forking():
+        dist_checkpointing.save({"actor": actor.request(), "critic": prefixed(critic)}, str(folder))
+    state = dist_checkpointing.load({"critic": prefixed(fresh)}, str(folder))["critic"]
+    fresh.model.load_state_dict(state["model"])
+    fresh.optimizer.load_state_dict(state["optimizer"])
+    return fresh.snapshot(), critic.snapshot()
+
+
+@pytest.mark.ci("0.11", "0.21")
+def test_a_prefixed_optimizer_gets_its_own_moments_without_is_loading(tmp_path):
+    job.assert_same_state(*patched(resume_the_second_of_two, tmp_path))
+
+
+@pytest.mark.ci("0.16")
+def test_an_optimizer_with_no_key_to_prefix_is_not_guessed_at(tmp_path):
+    with pytest.raises(UsageError, match="several optimizers; pass is_loading=True"):
+        patched(resume_the_second_of_two, tmp_path, bf16=False)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from mcompat.engine import Function
+from mcompat.errors import UsageError
 
 
 class Request(dict[Any, Any]):
@@ -31,6 +32,8 @@ class Request(dict[Any, Any]):
             for entry in nested_values(arguments.get("model_sharded_state_dict") or {})
             if isinstance(getattr(entry, "data", None), torch.Tensor) and hasattr(entry, "key")
         }
+        first = next((entry for entry in nested_values(self) if hasattr(entry, "key")), None)
+        self.witness = (first, first.key) if first else None  # shows a prefix that is added later
         self._make, self._signature = make, call.signature
         self._arguments = {**arguments, "model_sharded_state_dict": self.shardings}
 
@@ -58,5 +61,14 @@ class Request(dict[Any, Any]):
         return [group["params"] for group in groups]
 
     def for_loading(self) -> Request:
+        """The same request with the moments, under the prefix that a chain or the program has given this one."""
+        from megatron.core.dist_checkpointing.utils import add_prefix_for_sharding
+
         self.optimizer.optimizer.state.clear()  # the first request left empty entries, which would pass for state
-        return Request(self._make, BoundArguments(self._signature, OrderedDict(self._arguments, is_loading=True)))
+        again = Request(self._make, BoundArguments(self._signature, OrderedDict(self._arguments, is_loading=True)))
+        if self.witness:
+            entry, key = self.witness
+            if not entry.key.endswith(key):
+                raise UsageError(f"{key} was renamed, so its moments cannot be found; pass is_loading=True")
+            add_prefix_for_sharding(again, entry.key.removesuffix(key))
+        return again

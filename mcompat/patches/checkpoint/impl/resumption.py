@@ -66,6 +66,17 @@ def _holds_moments(checkpoint: Checkpoint) -> bool:
     return any(map(_is_moment, checkpoint.keys))
 
 
+def _scopes(checkpoint: Checkpoint) -> set[str]:
+    return {match["scope"] for match in map(optimizers.OPTIMIZER_KEY.fullmatch, checkpoint.keys) if match}
+
+
+def _respell_buffer_types(gathered: Any, running: list[Node]) -> None:
+    """Each buffer's state lies under its type, which is a pair of dtypes up to 0.19 and a string after."""
+    for index, types in enumerate(running):
+        if gathered and len(saved := gathered.get(index, ())) == len(types) == 1:
+            gathered[index] = dict(zip(types, saved.values(), strict=True))
+
+
 class Resumption:
     """Made and planned before Megatron loads anything. That loads `wanted`, and `finish` builds the node from it.
 
@@ -79,7 +90,12 @@ class Resumption:
         if isinstance(node, Request) and node.lacks_moments and _holds_moments(checkpoint):
             if matches("<0.12") and "momentum" in node.optimizer.optimizer.defaults:
                 corrected("checkpoint-sgd-momentum", "the saved momentum would be passed over")
-            node = node.for_loading()
+            is_placed, node = node.witness is not None, node.for_loading()
+            if node.witness and not is_placed and len(_scopes(checkpoint)) > 1:
+                raise UsageError(
+                    f"{where} has no keys yet, and the checkpoint holds several optimizers; "
+                    "pass is_loading=True to its sharded_state_dict"
+                )
         self._request = node if isinstance(node, Request) else None
         self._checkpoint, self._where = checkpoint, where
         self._counterpart = saved[position if position < len(saved) else 0]
@@ -178,6 +194,8 @@ class Resumption:
             node.update({key: self._counterpart[key] for key in ("grad_scaler",) if key in self._counterpart})
         elif isinstance(self._tensors, ByPosition) and self._tensors.has_object("grad_scaler"):
             node.setdefault("grad_scaler", self._tensors.object("grad_scaler"))
+        if self._kind == optimizers.GATHERED and self._request and not self._filling:
+            _respell_buffer_types(node.get("param_state"), self._request.optimizer.gbuf_ranges)
         inner = node if self._kind == PLAIN else node.setdefault("optimizer", {})
         inner["param_groups"] = self._groups
         self._set_step(inner)
