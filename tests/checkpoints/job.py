@@ -327,6 +327,18 @@ def resumed(job, folder, **options):
         return run.finish()
 
 
+def started_from_weights(job, folder):
+    """A run with a new optimizer, which is what a checkpoint from before the first step must give."""
+    from megatron.core import dist_checkpointing
+
+    with with_its_adam(job):
+        run = Run(job, scale=0.5)
+        state = dist_checkpointing.load({"model": run.model.sharded_state_dict()}, str(folder))
+        run.model.load_state_dict(state["model"])
+        run.optimizer.reload_model_params()
+        return run.finish()
+
+
 def resumed_or_refused(job, folder):
     """The run's record, or a refusal's text, having checked that the refusal changed nothing. Ranks catch their own."""
     with with_its_adam(job):

@@ -16,13 +16,11 @@ class Scenario(NamedTuple):
     def tolerance(self):
         """For the steps after the resumption: zero, unless something makes them round differently."""
         saved, resumed = self
-        # Adam's first step follows each gradient's sign alone, so there a rounding moves a weight by the whole rate.
-        in_bf16 = 0.05 if saved.steps else 0.1
         if any(getattr(saved, name) != getattr(resumed, name) for name in _ARITHMETIC):
-            return in_bf16 if saved.bf16 else 1e-3
+            return 0.05 if saved.bf16 else 1e-3
         # The releases weight the experts' outputs in different places, and sort decoupled groups differently.
         if saved.moe or saved.decoupled_lr or saved.scaled:
-            return in_bf16 if saved.bf16 else 1e-4
+            return 0.05 if saved.bf16 else 1e-4
         return 1e-6 if saved.buckets != resumed.buckets else 0.0  # the ranks' shares of the gradient norm differ
 
 

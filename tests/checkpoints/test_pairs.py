@@ -42,8 +42,16 @@ def test_a_drawn_resume_is_exact_or_refused_on_every_rank(draw):
     if refusals:
         assert len(refusals) == len(outcomes)
         assert [refusal for refusal in refusals if not re.search(draw.excuse, refusal)] == []
-    else:
-        job.assert_resumed(scenario, outcomes[0], torch.load(source / f"{draw.name}.pt"))
+        return
+    expected = torch.load(source / f"{draw.name}.pt")
+    if scenario.saved.bf16 and not scenario.saved.steps and scenario.tolerance:
+        # Adam's first step follows the gradients' signs, so other roundings soon give other moments.
+        start = dataclasses.replace(scenario.resumed, lr=scenario.saved.lr)
+        started = patched(job.started_from_weights, start, source / draw.name, ranks=start.ranks)[0]
+        job.assert_same_state(outcomes[0]["after"], started["after"])
+        expected = {**expected, "after": started["after"]}
+    # Releases add up the gradient norm in different orders.
+    job.assert_resumed(scenario, outcomes[0], expected, 1e-6 * (draw.saver != draw.loader))
 
 
 @cases(CONVERTED)
