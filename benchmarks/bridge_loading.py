@@ -37,7 +37,8 @@ def with_mbridge(name: str) -> tuple[torch.nn.Module, Jobs]:
     from transformers.utils.hub import cached_file
 
     if not Path(name).is_dir():
-        name = str(Path(cached_file(name, "model.safetensors")).parent)  # mbridge downloads only the config
+        cached_file(name, "config.json")
+        name = str(Path(cached_file(name, "model.safetensors")).parent)  # mbridge downloads no weights
     bridge, by_hand = (AutoBridge.from_pretrained(name, dtype=torch.float32) for _ in range(2))
     chunks = bridge.get_model(bf16=False)
     # Unpatched, the user has to add the local layers' norms to the tables.

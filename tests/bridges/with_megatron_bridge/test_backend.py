@@ -112,3 +112,14 @@ def test_the_first_bridge_takes_verls_empty_list_of_mismatches():
     assert run(load_as_verl_does, [])
     with pytest.raises(UnsupportedError, match="allowed_mismatched_params"):
         run(load_as_verl_does, ["output_layer.weight"])
+
+
+def finds_modelopt_state(folder):
+    from megatron.bridge.training.post_training.checkpointing import has_modelopt_state
+
+    return has_modelopt_state(str(folder))
+
+
+@pytest.mark.core(">=0.19")
+def test_an_export_can_look_for_modelopts_state_without_it(tmp_path):
+    assert run(finds_modelopt_state, tmp_path) is False

@@ -93,7 +93,10 @@ def importing(module: str, packages: Mapping[str, str] = _NEEDS) -> AbstractCont
         except ImportError:
             if package is None or level:
                 raise
-            return _stand_in(name if fromlist else name.partition(".")[0], package)
+            absent = _stand_in(name if fromlist else name.partition(".")[0], package)
+            for private in (each for each in fromlist or () if each.startswith("_")):
+                setattr(absent, private, _stand_in(f"{name}.{private}", package))
+            return absent
         return _without_mocks(found, fromlist) if package and name == _CORE_EXTENSION and fromlist else found
 
     return own_imports(module, import_)
