@@ -114,12 +114,13 @@ def test_the_first_bridge_takes_verls_empty_list_of_mismatches():
         run(load_as_verl_does, ["output_layer.weight"])
 
 
-def finds_modelopt_state(folder):
-    from megatron.bridge.training.post_training.checkpointing import has_modelopt_state
+def use_a_private_name_of_modelopt():
+    from megatron.bridge.training.post_training import checkpointing
 
-    return has_modelopt_state(str(folder))
+    with pytest.raises(UnsupportedError, match="needs modelopt"):
+        checkpointing._load_extra_state_from_sharded_checkpoint()
 
 
 @pytest.mark.core(">=0.19")
-def test_an_export_can_look_for_modelopts_state_without_it(tmp_path):
-    assert run(finds_modelopt_state, tmp_path) is False
+def test_the_export_code_imports_without_modelopt():
+    run(use_a_private_name_of_modelopt)
