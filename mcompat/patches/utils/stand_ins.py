@@ -7,7 +7,7 @@ Each import succeeds, `isinstance` says False, and any use is refused with the r
 | `MultimodalRotaryEmbedding`, `HybridDeviceOptimizer`, `modelopt.layers.Linear` | 0.12 on |
 | `PipelineParallelLayerLayout`, `RouterGatingLinearFunction`, `TESpecProvider` | 0.13 on |
 | `DynamicInferenceRequest` | 0.13 on |
-| `TransformerModelChunkSchedulePlan`, `HyperCommGrid`, `P2PCommunicator` | 0.14 on |
+| `TransformerModelChunkSchedulePlan`, `HyperCommGrid` | 0.14 on |
 | The base class in `datasets.megatron_tokenizer` | up to 0.16 |
 
 On 0.12 `MaxSequenceLengthOverflowError` can be named in an `except`, and nothing raises it.
@@ -22,7 +22,6 @@ _STAND_INS = "utils.stand_ins"
 _IN_REAL_MODULES = [
     ("inference.inference_request", "DynamicInferenceRequest", "<0.13"),
     ("models.common.embeddings.rotary_pos_embedding", "MultimodalRotaryEmbedding", "<0.12"),
-    ("pipeline_parallel.p2p_communication", "P2PCommunicator", "<0.14"),
     ("transformer.moe.moe_utils", "RouterGatingLinearFunction", "<0.13"),
 ]
 _IN_NEW_MODULES = [

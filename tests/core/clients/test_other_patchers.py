@@ -48,6 +48,8 @@ class Scene:
                 prefix = "" if isinstance(edit.owner, ModuleType) else f"{edit.owner.__module__}."
                 target = f"{prefix}{edit.owner.__name__}.{edit.name}"
                 published = inspect.unwrap(edit.new)
+                if inspect.isgeneratorfunction(published):  # unwrapping a context manager leaves no function to copy
+                    continue
                 if type(edit.new) is FunctionType and type(published) is FunctionType and not _steps_aside(step):
                     self.slots[target], self.published[target] = (edit.owner, edit.name), published
                     self.ids.add(step.patch.id)

@@ -39,7 +39,6 @@ get_overlap_moe_expert_parallel_comm_order = _class(
 DynamicInferenceRequest = _class("DynamicInferenceRequest", since="0.13")
 MaxSequenceLengthOverflowError = type("MaxSequenceLengthOverflowError", (Exception,), {})  # nothing raises it
 TESpecProvider = _class("TESpecProvider", since="0.13")
-P2PCommunicator = _class("P2PCommunicator", since="0.14")
 VLMLoRA = _class("VLMLoRA", since="0.3", package=MEGATRON_BRIDGE)
 load_peft_adapter_checkpoint = _class("load_peft_adapter_checkpoint", since="0.5", package=MEGATRON_BRIDGE)
 get_async_strategy = _class("get_async_strategy", since="0.17", until="0.19")

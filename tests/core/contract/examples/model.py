@@ -39,7 +39,7 @@ def gradient_of_a_model_built_with_every_releases_keywords():
     return model.output_layer.weight.grad, model.decoder.layers[0].mlp.linear_fc1.weight.partition_stride
 
 
-@example("partial-specs shared-expert-gate router-keywords sequential-expert-width")
+@example("partial-specs shared-expert-gate router-keywords sequential-expert-width moe-dispatch-order")
 def experts_with_a_gated_shared_one():
     shared = {"moe_shared_expert_intermediate_size": 8, "moe_shared_expert_gate": True}
     experts = {"num_moe_experts": 2, "moe_ffn_hidden_size": 8, "moe_token_dispatcher_type": "alltoall"}

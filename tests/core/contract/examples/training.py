@@ -58,3 +58,22 @@ def size_of_one_written_item():
     [item] = default_planner.create_default_local_save_plan({"weight": tensor}, True).items
     with tempfile.TemporaryFile() as stream:
         return filesystem_async._write_item(stream, tensor, item, "key").size_in_bytes
+
+
+@example("moe-loss-scale-shape")
+def scale_of_the_routers_losses():
+    from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+
+    MoEAuxLossAutoScaler.set_loss_scale(torch.ones(1))
+    return MoEAuxLossAutoScaler.main_loss_backward_scale.item()
+
+
+@example("checkpoint-bucket-ends")
+def keys_of_the_buckets():
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+    ddp, optimizer = training.wrap(models.gpt(models.config(num_layers=1)), distributed_optimizer=True)
+    state = optimizer.sharded_state_dict(
+        ddp.module.sharded_state_dict(), sharding_type="dp_reshardable", is_loading=True
+    )
+    return sorted({entry.key for entry in nested_values(state) if hasattr(entry, "key")})
