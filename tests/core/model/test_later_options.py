@@ -100,3 +100,18 @@ def other_keywords():
 def test_the_dynamic_contexts_keywords_are_refused_by_name():
     is_refusal, message = patched(other_keywords)
     assert is_refusal and "(inference_config)" in message and "buffer_size_gb" in message
+    is_refusal, message = stock(other_keywords)
+    assert not is_refusal and "unexpected keyword" in message
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        pytest.param(reaches, TypeError, "window_attn_skip_freq", marks=pytest.mark.core("<0.15")),
+        pytest.param(spreads, TypeError, "embedding_init_method_std", marks=pytest.mark.core("<0.14")),
+        pytest.param(recorded_losses, AttributeError, "save_loss_to_tracker", marks=pytest.mark.core(">=0.19")),
+    ],
+)
+def test_it_fails_as_published(call, error, words):
+    with pytest.raises(error, match=words):
+        stock(call)

@@ -17,10 +17,12 @@ def _tracker() -> Any:
 def save_loss_to_tracker(
     loss: Any, layer_number: int | None, num_layers: int, reduce_group: Any = None, avg_group: Any = None
 ) -> None:
-    if layer_number is not None:
-        values = _tracker().setdefault("values", torch.zeros(num_layers, device=torch.cuda.current_device()))
-        values[layer_number] += loss.detach()
-        _tracker().update(reduce_group=reduce_group, avg_group=avg_group)
+    if layer_number is None:
+        return
+    if "values" not in (tracker := _tracker()):
+        tracker["values"] = torch.zeros(num_layers, device=torch.cuda.current_device())
+    tracker["values"][layer_number] += loss.detach()
+    tracker.update(reduce_group=reduce_group, avg_group=avg_group)
 
 
 def reduce_loss_in_tracker() -> None:
