@@ -45,7 +45,8 @@ PATCHES = [
         id="megatron-bridge-peft-factory",
         symptom="ImportError: cannot import name 'create_peft' from 'megatron.bridge.peft.utils'",
         doc="""verl 0.9.1 builds its adapters with `create_peft` and `create_peft_hook`, which start in megatron-bridge
-        0.5. They are added. `load_peft_adapter_checkpoint`, which serves `adapter_path`, imports and refuses.""",
+        0.5. They are added, and refuse `normalize_moe_lora=True` and `share_expert_adapters=False`.
+        `load_peft_adapter_checkpoint`, which serves `adapter_path`, imports and refuses.""",
         when=megatron_bridge(">=0.4,<0.5"),
         actions=[
             _supply(f"{_PEFT}.utils:create_peft", "mcompat.patches.frameworks.impl.adapters"),

@@ -146,13 +146,20 @@ def test_the_vision_adapter_that_verl_imports_works_or_is_refused():
             processes.patched(vision_lora)
 
 
-def from_settings():
+def from_settings(**more):
     from megatron.bridge.peft.utils import create_peft
 
-    lora = create_peft({"type": "lora", "rank": 4, "alpha": 8, "merge": False}, dtype=torch.bfloat16)
+    lora = create_peft({"type": "lora", "rank": 4, "alpha": 8, "merge": False, **more}, dtype=torch.bfloat16)
     return type(lora).__name__, lora.dim, lora.alpha, lora.lora_dtype, create_peft({"rank": 0})
 
 
 @pytest.mark.core(">=0.17")
 def test_an_adapter_from_a_frameworks_settings():
     assert processes.patched(from_settings) == ("LoRA", 4, 8, torch.bfloat16, None)
+
+
+@pytest.mark.core(">=0.17,<0.18")
+@pytest.mark.parametrize("setting", [{"normalize_moe_lora": True}, {"share_expert_adapters": False}])
+def test_a_later_bridges_adapter_setting_is_refused(setting):
+    with pytest.raises(mcompat.UnsupportedError, match=rf"{next(iter(setting))}=.* megatron-bridge 0\.5"):
+        processes.patched(from_settings, **setting)

@@ -6,8 +6,10 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from mcompat.engine import refuse
 from mcompat.engine.actions import load
 from mcompat.errors import UsageError
+from mcompat.versions.table import MEGATRON_BRIDGE
 
 _CLASSES = {
     "lora": "lora:LoRA",
@@ -15,10 +17,12 @@ _CLASSES = {
     "canonical_lora": "canonical_lora:CanonicalLoRA",
     "dora": "dora:DoRA",
 }
+# Fields that start in 0.5, at the value that asks for what 0.4 does.
+_NEUTRAL = {"normalize_moe_lora": False, "share_expert_adapters": True}
 
 
 def create_peft(config: Mapping[str, Any], dtype: Any = None) -> Any:
-    """Settings that the class has no field for are the framework's own, and are passed over as on 0.5."""
+    """Settings that no release has a field for are the framework's own, and are passed over as on 0.5."""
     from megatron.bridge.utils.activation_map import str_to_dtype
 
     kind, rank = config.get("type", "lora"), config.get("rank", config.get("dim", 0))
@@ -26,6 +30,9 @@ def create_peft(config: Mapping[str, Any], dtype: Any = None) -> Any:
         return None
     if kind not in _CLASSES:
         raise UsageError(f"the adapter's type is one of {', '.join(_CLASSES)}, not {kind!r}")
+    for name, neutral in _NEUTRAL.items():
+        if bool(config.get(name, neutral)) != neutral:
+            refuse(f"{name}={config[name]!r}", since="0.5", package=MEGATRON_BRIDGE)
     cls = load(f"megatron.bridge.peft.{_CLASSES[kind]}")
     dtype = config.get("lora_dtype", config.get("dtype") or dtype)
     settings = {**config, "dim": rank, "lora_dtype": dtype and str_to_dtype(str(dtype).lower())}
