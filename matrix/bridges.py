@@ -31,11 +31,14 @@ def name(row: BridgeRow) -> str:
     return pair if row in BRIDGE_ROWS else f"{pair}-transformers-{row.transformers}"
 
 
+def requirements(row: BridgeRow, numpy: str) -> list[str]:
+    return [f"transformers=={row.transformers}", f"numpy=={numpy}", *_EXTRAS, *_EXTRAS_OF.get(row.transformers, ())]
+
+
 def environment(row: BridgeRow, *more: str) -> Path:
     stack = environments.stack_of(row.core)
-    pins = [f"transformers=={row.transformers}", f"numpy=={stack.numpy}.*"]
-    requirements = [*pins, *_EXTRAS, *_EXTRAS_OF.get(row.transformers, ())]
-    transformers = environments.layer(f"transformers-{row.transformers}", stack.python, requirements)
+    needed = requirements(row, f"{stack.numpy}.*")
+    transformers = environments.layer(f"transformers-{row.transformers}", stack.python, needed)
     wheels = [f"megatron-core=={row.core}", f"{row.bridge}=={row.version}"]
     return environments.row(f"{name(row)}-more" if more else name(row), stack, [*wheels, *more], [transformers])
 

@@ -137,8 +137,7 @@ if matches(">=5", "transformers") and matches(">=0.16"):
         assert families.verdict(ministral, "TP") == (families.EXACT, "")
 
 
-@pytest.fixture
-def gemma(tmp_path):
+def save_gemma(tmp_path):
     """An image of four tokens, and a window of eight."""
     config = json.loads(Path(families.save(tmp_path, GEMMA), "config.json").read_text())
     config["vision_config"].update(image_size=8, patch_size=2, layer_norm_eps=1e-2)
@@ -152,14 +151,22 @@ def gemma(tmp_path):
     return str(tmp_path), {"input_ids": tokens, "pixel_values": torch.randn(2, 3, 8, 8)}
 
 
+@pytest.fixture
+def gemma(tmp_path):
+    return save_gemma(tmp_path)
+
+
+def assert_gemmas_logits(got, path, inputs):
+    model = reference(path, GEMMA)
+    assert_logits(got, model, **inputs, token_type_ids=(inputs["input_ids"] == model.config.image_token_id).long())
+
+
 @pytest.mark.core(">=0.16")
 @pytest.mark.parametrize("layout", [{}, {"tp": 2}, {"pp": 2}], ids=["one", "tp", "pp"])
 def test_gemmas_image_tokens_see_each_other(gemma, layout):
     path, inputs = gemma
-    model = reference(path, GEMMA)
-    kinds = (inputs["input_ids"] == model.config.image_token_id).long()
     got = run(logits, path, inputs, layout, ranks=1 + len(layout))[-1]
-    assert_logits(got, model, **inputs, token_type_ids=kinds)
+    assert_gemmas_logits(got, path, inputs)
     if not layout and matches("<0.19"):
         assert (run_without("megatron-bridge-gemma3-images", logits, path, inputs) - got).abs().max() > 0.01
 

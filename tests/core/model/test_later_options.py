@@ -14,7 +14,7 @@ from tests.support.processes import patched, stock
 
 def reach(layer):
     """How many tokens the last query attends to."""
-    states = torch.randn(8, 1, 16, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    states = torch.randn(8, 1, 16, generator=torch.Generator().manual_seed(0)).cuda().requires_grad_()
     layer.self_attention(states, None)[0][-1].square().sum().backward()
     return int(states.grad.abs().sum((1, 2)).count_nonzero())
 
@@ -23,7 +23,7 @@ def reach(layer):
 def reaches(skip=3, **layout):
     models.initialize(**layout)
     config = models.config(num_layers=4, window_size=(2, 0), window_attn_skip_freq=skip)
-    return [reach(layer) for layer in models.gpt(config, batches.te_spec()).decoder.layers]
+    return [reach(layer) for layer in models.gpt(config, batches.te_spec()).cuda().decoder.layers]
 
 
 @pytest.mark.core("<0.16")
@@ -75,7 +75,7 @@ def recorded_losses():
     reports = [{}, {}]
     for report in reports:
         for layer in (0, 1, 1):
-            loss = torch.tensor(1.0 + 2 * torch.distributed.get_rank())
+            loss = torch.tensor(1.0 + 2 * torch.distributed.get_rank(), device="cuda")
             Helper.save_loss_to_tracker(loss, layer, 2, avg_group=parallel_state.get_data_parallel_group())
         Helper.track_mtp_metrics(0.5, iteration=1, writer=None, total_loss_dict=report)
     Helper.tracker.clear()

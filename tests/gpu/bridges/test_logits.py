@@ -5,6 +5,7 @@ import torch
 
 import mcompat
 from tests.bridges import checkpoints, drivers
+from tests.bridges.with_megatron_bridge.test_single_families import assert_gemmas_logits, save_gemma
 from tests.support.gpu import on_gpu
 
 
@@ -43,3 +44,19 @@ def test_a_critics_values(tmp_path):
     saved = checkpoints.save(tmp_path, "qwen3", tied=True)
     values, head = on_gpu(values_and_head, saved)
     torch.testing.assert_close(values, saved.hidden @ head.T, rtol=0, atol=1e-4)
+
+
+def logits_with_images(path, inputs):
+    from megatron.core.transformer.enums import AttnBackend
+
+    drivers.start()
+    chunks = drivers.Driver(path, attention_backend=AttnBackend.auto).build()
+    return drivers.forward(chunks, moved(inputs, "cuda")).cpu()
+
+
+if drivers.BRIDGE == "megatron-bridge":
+
+    @pytest.mark.core(">=0.16")
+    def test_gemmas_image_tokens_see_each_other(tmp_path):
+        gemma = save_gemma(tmp_path)
+        assert_gemmas_logits(on_gpu(logits_with_images, *gemma, alone=True), *gemma)
