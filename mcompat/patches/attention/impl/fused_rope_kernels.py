@@ -1,7 +1,8 @@
 """Triton kernels for the split, RMS norm and rope of a QKV projection.
 
 A token's projection is `groups` runs of `queries` query heads, one key head and one value head. A program takes
-`_TOKENS` tokens of one group, and holds each head as its two halves, since rope mixes them.
+`_TOKENS` tokens of one group, and holds each head as its two halves, since rope mixes them. Programs follow
+the projection's order in memory, so the groups of a token find its rows of the tables in the cache.
 """
 
 # Triton reads annotations as objects, so this file cannot postpone them.
@@ -70,22 +71,22 @@ def _unrotate_heads(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _locate(cos, sin, tokens, half: tl.constexpr, block: tl.constexpr, lanes: tl.constexpr):  # type: ignore[no-untyped-def]
+def _locate(cos, sin, tokens, groups, half: tl.constexpr, block: tl.constexpr, lanes: tl.constexpr):  # type: ignore[no-untyped-def]
     """This program's (token, group) pairs, its channels, which of them exist, and their rows of the tables."""
-    token = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)[:, None]
+    token = (tl.program_id(0) // groups).to(tl.int64) * block + tl.arange(0, block)[:, None]
     channel = tl.arange(0, lanes)[None, :]
     mask = (token < tokens) & (channel < half)
     cos1, cos2 = _load(cos, token * 2 * half + channel, mask, half)
     sin1, sin2 = _load(sin, token * 2 * half + channel, mask, half)
-    return token * tl.num_programs(1) + tl.program_id(1), channel, mask, cos1, cos2, sin1, sin2
+    return token * groups + tl.program_id(0) % groups, channel, mask, cos1, cos2, sin1, sin2
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _forward(  # type: ignore[no-untyped-def]
-    mixed, query, key, value, q_weight, k_weight, cos, sin, eps, tokens,
+    mixed, query, key, value, q_weight, k_weight, cos, sin, eps, tokens, groups,
     queries: tl.constexpr, half: tl.constexpr, normed: tl.constexpr, block: tl.constexpr, lanes: tl.constexpr,
 ):  # fmt: skip
-    pair, channel, mask, cos1, cos2, sin1, sin2 = _locate(cos, sin, tokens, half, block, lanes)
+    pair, channel, mask, cos1, cos2, sin1, sin2 = _locate(cos, sin, tokens, groups, half, block, lanes)
     source = pair * (queries + 2) * 2 * half + channel
     many, one = pair * queries * 2 * half + channel, pair * 2 * half + channel
     _rotate_heads(
@@ -99,14 +100,14 @@ def _forward(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=["tokens"])
 def _backward(  # type: ignore[no-untyped-def]
-    mixed, d_mixed, d_query, d_key, d_value, q_weight, k_weight, d_weights, cos, sin, eps, tokens,
+    mixed, d_mixed, d_query, d_key, d_value, q_weight, k_weight, d_weights, cos, sin, eps, tokens, groups,
     queries: tl.constexpr, half: tl.constexpr, normed: tl.constexpr, block: tl.constexpr, lanes: tl.constexpr,
 ):  # fmt: skip
-    pair, channel, mask, cos1, cos2, sin1, sin2 = _locate(cos, sin, tokens, half, block, lanes)
+    pair, channel, mask, cos1, cos2, sin1, sin2 = _locate(cos, sin, tokens, groups, half, block, lanes)
     source = pair * (queries + 2) * 2 * half + channel
     many, one = pair * queries * 2 * half + channel, pair * 2 * half + channel
     # Each program writes its own share of the weights' gradients: atomic adds would not be deterministic.
-    share = d_weights + (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * 4 * half
+    share = d_weights + tl.program_id(0).to(tl.int64) * 4 * half
     _unrotate_heads(
         mixed, d_mixed, source, d_query, many, q_weight, share, eps, cos1, cos2, sin1, sin2, channel, mask,
         queries, half, normed,
@@ -130,8 +131,8 @@ class SplitNormRotate(torch.autograd.Function):
         mixed = mixed.contiguous().view(len(mixed), tokens // len(mixed), groups * (queries + 2) * channels)
         query, key, value = (mixed.new_empty(*mixed.shape[:2], groups * heads, channels) for heads in (queries, 1, 1))
         normed, half = q_weight is not None, channels // 2
-        ctx.grid = (-(-tokens // _TOKENS), groups)
-        ctx.scalars = (eps, tokens, queries, half, normed, _TOKENS, 1 << (half - 1).bit_length())
+        ctx.grid, ctx.lanes = (-(-tokens // _TOKENS) * groups,), 1 << (half - 1).bit_length()
+        ctx.scalars = (eps, tokens, groups, queries, half, normed, _TOKENS, ctx.lanes)
         ctx.shape, ctx.normed = mixed.shape, normed
         # Without a norm the kernels read neither the weights nor, going backward, the projection.
         kept = (mixed, q_weight, k_weight) if normed else (cos, cos, cos)
@@ -144,8 +145,9 @@ class SplitNormRotate(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         mixed, q_weight, k_weight, cos, sin = ctx.saved_tensors
         d_mixed = gradients[0].new_empty(ctx.shape)
-        shares = cos.new_empty(ctx.grid[0] * ctx.grid[1], 2, cos.shape[1]) if ctx.normed else cos
+        shares = cos.new_empty(ctx.grid[0], 2, cos.shape[1]) if ctx.normed else cos
         dense = [gradient.contiguous() for gradient in gradients]
-        _backward[ctx.grid](mixed, d_mixed, *dense, q_weight, k_weight, shares, cos, sin, *ctx.scalars)
+        warps = min(max(ctx.lanes // 32, 1), 8)  # tuned on an H200
+        _backward[ctx.grid](mixed, d_mixed, *dense, q_weight, k_weight, shares, cos, sin, *ctx.scalars, num_warps=warps)
         d_weights = shares.sum(0).to(q_weight.dtype).unbind() if ctx.normed else (None, None)
         return d_mixed, *d_weights, None, None, None, None, None

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 _TILE = 4096  # elements that a program holds at a time
-_SHARES = 512  # programs that go backward; each sums its own share of the weight's gradient, in a fixed order
+_SHARES = 264  # programs that go backward; each sums its own share of the weight's gradient, in a fixed order
 
 
 @triton.jit
@@ -38,10 +38,10 @@ def _forward(  # type: ignore[no-untyped-def]
 @triton.jit(do_not_specialize=["rows"])
 def _backward(  # type: ignore[no-untyped-def]
     hidden, weight, d_output, d_hidden, shares, rows, eps,
-    shift: tl.constexpr, width: tl.constexpr, lanes: tl.constexpr, height: tl.constexpr,
+    shift: tl.constexpr, width: tl.constexpr, lanes: tl.constexpr, height: tl.constexpr, stages: tl.constexpr,
 ):  # fmt: skip
     gamma, d_gamma = _gamma(weight, shift, width, lanes), tl.zeros([height, lanes], tl.float32)
-    for tile in range(0, (rows + height - 1) // height, tl.num_programs(0)):
+    for tile in tl.range(0, (rows + height - 1) // height, tl.num_programs(0), num_stages=stages):
         normed, scale, cells, inside = _normed(hidden, tile + tl.program_id(0), rows, eps, width, lanes, height)
         gradient = tl.load(d_output + cells, inside, 0.0).to(tl.float32)
         d_gamma += gradient * normed
@@ -70,5 +70,8 @@ class RMSNorm(torch.autograd.Function):
         hidden, weight = ctx.saved_tensors
         d_hidden = torch.empty_like(hidden)
         shares = hidden.new_empty(min(ctx.tiles, _SHARES), len(weight), dtype=torch.float32)
-        _backward[(len(shares),)](hidden, weight, gradient.contiguous(), d_hidden, shares, *ctx.scalars, num_warps=8)
+        # Tiles are loaded ahead into shared memory, which has no room for wider rows. Tuned on an H200.
+        stages, warps = (3, 4) if len(weight) <= _TILE else (1, 8)
+        tensors = hidden, weight, gradient.contiguous(), d_hidden, shares
+        _backward[(len(shares),)](*tensors, *ctx.scalars, stages, num_warps=warps)
         return d_hidden, shares.sum(0).to(weight.dtype), None, None
