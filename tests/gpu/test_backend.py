@@ -31,11 +31,18 @@ def test_each_side_is_what_it_claims():
     assert (on_gpu(origin_of_the_linears), torch_on_gpu(origin_of_the_linears)) == ("transformer_engine", "mcompat")
 
 
+def observe(*args):
+    from megatron.core.config import set_experimental_flag
+
+    set_experimental_flag(True)  # 0.13 asks for it before it fuses latent attention's rope
+    return scenarios.observe(*args)
+
+
 @pytest.mark.parametrize(("name", "layout"), [case for case in CASES if case[0] in scenarios.MODELS])
 def test_keys_outputs_and_gradients_are_tes(name, layout):
     ranks = 1 if layout == "one" else 2
-    theirs = on_gpu(scenarios.observe, name, layout, ranks=ranks)
-    ours = torch_on_gpu(scenarios.observe, name, layout, [rank["state"] for rank in theirs], ranks=ranks)
+    theirs = on_gpu(observe, name, layout, ranks=ranks)
+    ours = torch_on_gpu(observe, name, layout, [rank["state"] for rank in theirs], ranks=ranks)
     for mine, expected in zip(ours, theirs, strict=True):
         torch.testing.assert_close(mine["numbers"], expected["numbers"], atol=1e-5, rtol=1e-4)
         assert comparable(mine["description"]) == comparable(expected["description"])

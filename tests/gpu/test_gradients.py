@@ -53,7 +53,7 @@ def test_latent_attention_under_tensor_parallelism(sequence_parallel):
 def stream_types():
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 
-    mcompat.apply()
+    mcompat.apply(numerics="0.21")
     models.initialize()
     config = models.config(hidden_size=64, bf16=True, params_dtype=torch.bfloat16, fp32_residual_connection=True)
     model, seen = models.gpt(config, get_gpt_layer_with_transformer_engine_spec()).cuda(), []

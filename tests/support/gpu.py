@@ -5,8 +5,9 @@
     torch_on_gpu(function, *args)       with `mcompat.auto` and the torch backend
 
 They return and raise as `patched` does. CUDA does not survive a fork, and cuDNN takes seconds over each new shape of
-attention, so the ranks live on from call to call, and only Megatron's process groups are destroyed. With `env`, or with
-`alone=True` for a function that changes the process, they serve that one call. Ranks share a card if there are too few.
+attention, so the ranks live on from call to call. Only Megatron's process groups, its logged losses and the choice of
+patches are reset. With `env`, or with `alone=True` for a function that changes more, they serve that one call. Ranks
+share a card if there are too few.
 """
 
 import atexit
@@ -24,6 +25,8 @@ import warnings
 import torch
 from torch.storage import _load_from_bytes
 
+from mcompat._api import ENGINE
+from tests.support import models
 from tests.support.processes import RemoteTraceback
 
 TIMEOUT = 300
@@ -67,6 +70,7 @@ def _forget_groups():
 def _serve(connection, *place):
     _start_rank(*place)
     importlib.import_module("megatron.core")
+    selection = ENGINE.selection
     while True:
         function, args, kwargs = connection.recv()
         try:
@@ -79,6 +83,9 @@ def _serve(connection, *place):
         connection.send_bytes(pickle.dumps(outcome))
         torch.storage._load_from_bytes = theirs
         _forget_groups()
+        models.forget_logged_losses()
+        if ENGINE.selection != selection:
+            ENGINE.apply(selection)
 
 
 class _Ranks:

@@ -1,6 +1,7 @@
 """A tiny GPT whose weights depend on their names alone, so every release and parallel layout gets the same model."""
 
 import os
+import sys
 
 import torch
 
@@ -17,6 +18,17 @@ def initialize(**layout):
     if layout or not parallel_state.model_parallel_is_initialized():
         parallel_state.initialize_model_parallel(**layout)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+def forget_logged_losses():
+    """Megatron sizes its trackers for the first model of a process."""
+    for name, module in list(sys.modules.items()):
+        if name.endswith("moe.moe_logging"):
+            module.destroy_moe_metrics_tracker()
+        elif name.endswith("transformer.multi_token_prediction"):
+            getattr(module.MTPLossLoggingHelper, "tracker", {}).clear()
+        elif name in ("megatron.core.parallel_state", "megatron.core.transformer.moe.moe_utils"):
+            vars(module).get("_MOE_LAYER_WISE_LOGGING_TRACKER", {}).clear()
 
 
 def config(cls=None, **fields):

@@ -5,12 +5,12 @@ It uses each release's own interface, so that it runs without the patches too.
 
 import functools
 import re
-import sys
 
 import torch
 
 import mcompat
 from mcompat.versions import matches
+from tests.support import models
 from tests.sweep import problem
 from tests.sweep.cells import LENGTH
 
@@ -279,20 +279,9 @@ def trainer(cell, chunks):
     return ddps, optimizer, run_schedule
 
 
-def _forget_logged_losses():
-    """Megatron sizes its trackers for the first model of a process."""
-    for name, module in list(sys.modules.items()):
-        if name.endswith("moe.moe_logging"):
-            module.destroy_moe_metrics_tracker()
-        elif name.endswith("transformer.multi_token_prediction"):
-            getattr(module.MTPLossLoggingHelper, "tracker", {}).clear()
-        elif name in ("megatron.core.parallel_state", "megatron.core.transformer.moe.moe_utils"):
-            vars(module).get("_MOE_LAYER_WISE_LOGGING_TRACKER", {}).clear()
-
-
 def step(cell):
     """This rank's part of the loss, the gradient norm, and its parts of the gradients and of the updated weights."""
-    _forget_logged_losses()
+    models.forget_logged_losses()
     chunks = build(cell)
     ddps, optimizer, run_schedule = trainer(cell, chunks)
     loss = sum(report["loss"] for report in run_schedule()) / cell.tp

@@ -1,7 +1,8 @@
 """0.19 replaces `MTPLossLoggingHelper.save_loss_to_tracker`, which verl's and ROLL's own prediction losses call.
 
 It is back, with `reduce_loss_in_tracker` and `clean_loss_in_tracker`. They keep `tracker["values"]` as on 0.18, and
-`track_mtp_metrics` reports it. The loss that Megatron computes itself stays under its new key.
+`track_mtp_metrics` reports it. The loss that Megatron computes itself stays under its new key. If both record a loss,
+`total_loss_dict` gets their sum, and a writer gets one after the other.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """Options that older releases are given. The same assertions hold on the releases that have them."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -85,6 +86,32 @@ def recorded_losses():
 @pytest.mark.core(">=0.18")
 def test_a_framework_records_its_own_prediction_loss():
     assert patched(recorded_losses, ranks=2) == [[{"mtp_1 loss": 1.0, "mtp_2 loss": 2.0}] * 2] * 2
+
+
+def losses_beside_megatrons():
+    """The total and the last value logged when both record, then the framework alone, then Megatron alone."""
+    from megatron.core import parallel_state
+    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper as Helper
+
+    models.initialize()
+    loss, place = torch.tensor(1.0 + 2 * torch.distributed.get_rank()), (0, 1)
+    group, found = {"avg_group": parallel_state.get_data_parallel_group()}, []
+    for megatron, framework in ((True, True), (False, True), (True, False)):
+        if megatron:
+            Helper.save_metrics_to_tracker(10 * loss, loss, loss, *place, **group)
+        if framework:
+            Helper.save_loss_to_tracker(loss, *place, **group)
+        else:
+            Helper.clean_loss_in_tracker()
+        total, logged = {}, {}
+        Helper.track_mtp_metrics(1.0, 1, None, SimpleNamespace(log=lambda entry, _, to=logged: to.update(entry)), total)
+        found.append((total["mtp_1 loss"].item(), logged["mtp_1 loss"].item()))
+    return found
+
+
+@pytest.mark.core(">=0.19")
+def test_each_prediction_loss_is_averaged_over_the_ranks_whoever_else_records():
+    assert patched(losses_beside_megatrons, ranks=2) == [[(22.0, 2.0), (2.0, 2.0), (20.0, 20.0)]] * 2
 
 
 @example("dynamic-context-keywords")
