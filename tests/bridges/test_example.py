@@ -70,7 +70,9 @@ if BRIDGE == "megatron-bridge":
 
     @pytest.mark.slow
     @pytest.mark.core(">=0.17")  # megatron-bridge 0.3 has no context parallelism for it
-    def test_qwen3_vl_with_images_under_context_parallelism(tmp_path):
+    @pytest.mark.parametrize("backend", ["", "torch"], ids=["local", "backend"])
+    def test_qwen3_vl_with_images_under_context_parallelism(tmp_path, monkeypatch, backend):
+        monkeypatch.setenv("MCOMPAT_BACKEND", backend)
         options = ("--steps=10", "--batch=32", "--lr=1e-2", "--epochs=2", "--cp=2")
         gaps, rewards = ppo("--model", save_policy(tmp_path, "qwen3_vl"), *options, processes=2)
         assert max(gaps) < 1e-4

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mcompat.versions import installed
+from tests.support.gpu import stop_ranks
 
 
 def pytest_report_header():
@@ -17,3 +18,10 @@ def _hardware():
         pytest.exit("the GPU tests need an NVIDIA GPU, and torch finds none", 1)
     if not installed("transformer-engine"):
         pytest.exit("the GPU tests need TransformerEngine, which is not installed", 1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ranks_of_its_own():
+    """A file then behaves as it does alone. An idle rank would also hold gigabytes, on the host and on the card."""
+    yield
+    stop_ranks()

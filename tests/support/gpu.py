@@ -5,9 +5,9 @@
     torch_on_gpu(function, *args)       with `mcompat.auto` and the torch backend
 
 They return and raise as `patched` does. CUDA does not survive a fork, and cuDNN takes seconds over each new shape of
-attention, so the ranks live on from call to call. Only Megatron's process groups, its logged losses and the choice of
-patches are reset. With `env`, or with `alone=True` for a function that changes more, they serve that one call. Ranks
-share a card if there are too few.
+attention, so the ranks live on until `stop_ranks`. Between calls only Megatron's process groups, its logged losses and
+the choice of patches are reset. With `env`, or with `alone=True` for a function that changes more, they serve that one
+call. Ranks share a card if there are too few.
 """
 
 import atexit
@@ -136,6 +136,11 @@ class _Ranks:
 
 
 _living = {}
+
+
+def stop_ranks():
+    while _living:
+        _living.popitem()[1].stop()
 
 
 def _run(settings, function, *args, ranks=None, env=None, alone=False, **kwargs):

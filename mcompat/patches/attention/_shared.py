@@ -21,6 +21,18 @@ def is_megatrons(function: Any) -> bool:
     return not hasattr(function, "__wrapped__") or is_megatrons(function.__wrapped__)
 
 
+def segments_rotate_as_megatron() -> bool:
+    """Whether the rope of packed batches is Megatron's. ms-swift's reads the table as one row for each local token."""
+    return is_megatrons(sys.modules[ROPE_UTILS]._apply_rotary_pos_emb_thd)
+
+
+def rope_is_megatrons() -> bool:
+    """Whether a layer that calls `apply_rotary_pos_emb` on a packed batch gets Megatron's reading of the table."""
+    return (
+        is_megatrons(vars(sys.modules[ATTENTION_MODULE]).get("apply_rotary_pos_emb")) and segments_rotate_as_megatron()
+    )
+
+
 def packs_locally(layer: Any) -> bool:
     """Whether this layer's packed batches go to mcompat's kernels, and not to TransformerEngine's or a framework's."""
     core = getattr(layer, "core_attention", None)

@@ -5,8 +5,8 @@ host's launches set the time. The kernel computes in fp32 and rounds once.
 
 It runs on an NVIDIA GPU that has Triton, for Megatron's own `SelfAttention` with the local attention, torch's
 `RMSNorm` or no norm on queries and keys, and rope over whole heads. Every other layer takes Megatron's own steps:
-one with interleaved, partial or YaRN rope, an output gate, a subclass's own projection, or a hook on either norm.
-Unpacked batches take it only on the torch backend.
+one with interleaved, partial or YaRN rope, an output gate, a hook on either norm, or a framework's own projection or
+rope. Unpacked batches take it only on the torch backend.
 
 The range is closed because the kernel stands for the rest of `get_query_key_value_tensors`, to which a new release
 may add a step.
@@ -14,15 +14,18 @@ may add a step.
 
 from __future__ import annotations
 
+import sys
 from types import FunctionType
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, wrap
 from mcompat.patches.attention._shared import (
     ATTENTION_MODULE,
+    ROPE_UTILS,
     Argument,
     is_megatrons,
     packs_locally,
+    rope_is_megatrons,
     wrap_attention_layer,
 )
 
@@ -31,6 +34,13 @@ def _projects_here(layer: Any) -> bool:
     """Whether the layer's projection is this file's wrapper of Megatron's own. Anyone else's expects no rope yet."""
     method = getattr(layer.get_query_key_value_tensors, "__func__", None)
     return type(method) is FunctionType and method.__globals__ is globals() and is_megatrons(method)
+
+
+def _skips_only_megatrons(layer: Any) -> bool:
+    """Whether the steps that the kernel stands for, after the projection, are all Megatron's own."""
+    utils = sys.modules[ROPE_UTILS]
+    steps = (layer._adjust_key_value_for_inference, utils._apply_rotary_pos_emb_bshd, utils._rotate_half)
+    return rope_is_megatrons() and all(map(is_megatrons, steps))
 
 
 def hand_over_table(original: Function) -> Function:
@@ -49,7 +59,7 @@ def hand_over_table(original: Function) -> Function:
         from mcompat.patches.attention.impl import boundaries, fused_rope
 
         hidden_states = hidden.get(args, kwargs)
-        if not fused_rope.fits(layer, hidden_states, table.get(args, kwargs)):
+        if not fused_rope.fits(layer, hidden_states, table.get(args, kwargs)) or not _skips_only_megatrons(layer):
             return original(*args, **kwargs)
         params = params and boundaries.checked(params, layer.core_attention, hidden_states.device)
         rope = fused_rope.FusedRope(table.get(args, kwargs), params and params.cu_seqlens_q.mcompat_layout, layer)

@@ -2,7 +2,7 @@
 
 Outputs and gradients equal those of the sequences run one by one. The kernel is torch's variable-length fused
 attention on a GPU in bf16 or fp16, and scaled dot-product attention otherwise. Boundaries are checked once for each
-batch. Rope takes one gather.
+batch. Rope takes one gather, unless a framework has replaced `_apply_rotary_pos_emb_thd`.
 
 Refused by name: `window_size`, `attention_bias`, `softmax_type`, `attn_logit_softcapping`, a mask that hides keys
 within a sequence, different boundaries for queries and keys, a KV cache, and CUDA graph capture. Layers with
@@ -16,7 +16,14 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, mentions, refuse, wrap
-from mcompat.patches.attention._shared import CORE_ATTENTION, ROPE_UTILS, Argument, packs_locally, wrap_attention_layer
+from mcompat.patches.attention._shared import (
+    CORE_ATTENTION,
+    ROPE_UTILS,
+    Argument,
+    packs_locally,
+    segments_rotate_as_megatron,
+    wrap_attention_layer,
+)
 
 _LATENT = "megatron.core.transformer.multi_latent_attention:MultiLatentAttention.forward"
 
@@ -66,7 +73,7 @@ def check_boundaries(original: Function) -> Function:
 def rotate_by_gather(original: Function) -> Function:
     def apply_rotary_pos_emb(t: Any, freqs: Any, config: Any, cu_seqlens: Any = None, *args: Any, **kwargs: Any) -> Any:
         layout = None if cu_seqlens is None else getattr(cu_seqlens, "mcompat_layout", None)
-        if layout is None:
+        if layout is None or not segments_rotate_as_megatron():
             return original(t, freqs, config, cu_seqlens, *args, **kwargs)
         from mcompat.patches.attention.impl import boundaries, rope
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 from typing import Any
 
 from mcompat.engine import Function, Patch, all_of, has_parameter, wrap
-from mcompat.patches.attention._shared import Argument, is_megatrons, packs_locally
+from mcompat.patches.attention._shared import Argument, is_megatrons, packs_locally, segments_rotate_as_megatron
 from mcompat.versions import matches
 
 _TARGET = "megatron.core.transformer.multi_latent_attention:MLASelfAttention.get_query_key_value_tensors"
@@ -26,7 +26,8 @@ def project_as_one_row(original: Function) -> Function:
     def release_is_right(layer: Any, params: Any) -> bool:
         if layer.config.context_parallel_size > 1:
             return False
-        return packs_locally(layer) or (drops_batch_axis and params.cu_seqlens_q_padded is None)
+        gathers = packs_locally(layer) and segments_rotate_as_megatron()
+        return gathers or (drops_batch_axis and params.cu_seqlens_q_padded is None)
 
     def get_query_key_value_tensors(*args: Any, **kwargs: Any) -> Any:
         layer, params = args[0], packing.get(args, kwargs)

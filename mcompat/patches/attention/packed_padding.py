@@ -14,13 +14,18 @@ import copy
 from typing import Any
 
 from mcompat.engine import Function, Patch, has_parameter, wrap
-from mcompat.patches.attention._shared import Argument, packs_locally
+from mcompat.patches.attention._shared import Argument, is_megatrons, packs_locally, rope_is_megatrons
 
 
 def _is_capturing(bounds: Any) -> bool:
     import torch
 
     return bool(bounds.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+def _rotates_by_gather(layer: Any) -> bool:
+    """`packed-attention` needs no rows of the table for the padding."""
+    return packs_locally(layer) and is_megatrons(type(layer).forward) and rope_is_megatrons()
 
 
 def count_padding(original: Function) -> Function:
@@ -31,7 +36,7 @@ def count_padding(original: Function) -> Function:
         padded = getattr(params, "cu_seqlens_q_padded", None)
         if padded is None or padded is params.cu_seqlens_q or params.max_seqlen_q is None or _is_capturing(padded):
             return original(*args, **kwargs)
-        if any(packs_locally(getattr(layer, "self_attention", None)) for layer in args[0].decoder.layers):
+        if any(_rotates_by_gather(getattr(layer, "self_attention", None)) for layer in args[0].decoder.layers):
             return original(*args, **kwargs)
         longest = int(padded.diff().max())
         if longest > params.max_seqlen_q:

@@ -17,6 +17,7 @@ from typing import Any
 from mcompat.engine import Action, Function, Journal, Patch, custom, has_parameter, imports, mentions, wrap
 from mcompat.engine.selection import TORCH_BACKEND
 from mcompat.patches._declare import on
+from mcompat.patches._shadow import attribute
 from mcompat.patches.attention._shared import ATTENTION_MODULE, Argument
 from mcompat.patches.backend._targets import EXTENSION, REPLACEMENTS, SPECS, is_served
 from mcompat.patches.backend.imports import serve_imports
@@ -26,6 +27,7 @@ _MOE = "megatron.core.transformer.moe"
 _USES_WRAPPERS = imports("megatron.core.extensions")
 _TAKES_STATES = has_parameter("hidden_states")
 _LATENT = "megatron.core.transformer.multi_latent_attention"
+_CONFIG = "megatron.core.transformer.transformer_config:TransformerConfig"
 _BLOCK = "megatron.core.transformer.transformer_block"
 # Modules that import the wrappers only if TransformerEngine imports. In these the names matter to its spec alone.
 _USERS = {
@@ -141,6 +143,18 @@ def rotate_latents_unfused(original: Function) -> Function:
     return __init__
 
 
+def fuse_interleaved_rope(original: Function) -> Function:
+    """The config would ask for TransformerEngine's version."""
+
+    def __post_init__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self.rotary_interleaved and self.apply_rope_fusion):
+            return original(self, *args, **kwargs)
+        with attribute(self, "apply_rope_fusion", False):
+            return original(self, *args, **kwargs)
+
+    return __post_init__
+
+
 def step_fused(original: Function) -> Function:
     def step_with_ready_grads(self: Any, *args: Any, **kwargs: Any) -> Any:
         from mcompat.patches.backend.impl.optimizer import fusing
@@ -202,6 +216,9 @@ PATCH = Patch(
         wrap(f"{EXTENSION}:TEFusedMLP.forward", run_as_mlp, needed=_TAKES_STATES, when=on(">=0.13")),
         wrap(f"{EXTENSION}:TEFusedResidualRMSNorm.forward", return_residual, needed=_TAKES_STATES, when=on(">=0.17")),
         wrap(f"{_LATENT}:MultiLatentAttention.__init__", rotate_latents_unfused, needed=has_parameter("config")),
+        wrap(
+            f"{_CONFIG}.__post_init__", fuse_interleaved_rope, needed=mentions("rotary_interleaved"), when=on(">=0.12")
+        ),
         _router("topk_routing_with_score_function"),
         _router("compute_routing_scores_for_aux_loss"),
         _router("switch_load_balancing_loss_func"),

@@ -4,34 +4,32 @@ Up to 0.20 it does not tell those two classes that the batch is packed, so they 
 if the batch were one sequence. Attention then fails on the shapes or, with `apply_rope_fusion`, reads the wrong rows.
 A framework's own attention layer keeps the table that it got before.
 
-Multimodal `position_ids` must cover the whole batch on every rank. One rank's share is an error on every release,
-because Megatron would take its rows for positions.
+With Megatron's own rope, multimodal `position_ids` must cover the whole batch on every rank. One rank's share is an
+error on every release, because Megatron would take its rows for positions.
 
 It can go when 0.21 is the oldest release and checks that itself.
 """
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from mcompat.engine import Function, Patch, corrected, has_parameter, wrap
+from mcompat.engine import Function, Patch, corrected, has_parameter, mentions, wrap
 from mcompat.errors import UsageError
-from mcompat.patches.attention._shared import ROPE_UTILS, Argument, is_megatrons, packs_locally
+from mcompat.patches.attention._shared import Argument, is_megatrons, packs_locally, rope_is_megatrons
 from mcompat.versions import matches
 
 _ID = "packed-rotary-tables"
 _GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
+_CALLS_ROPE = mentions("apply_rotary_pos_emb")
 
 
 def _rotates_as_megatron(layer: Any) -> bool:
     """Whether the layer's rope is Megatron's own, or ours. Both need the whole table."""
-    if packs_locally(layer):
-        return True
-    if not hasattr(layer, "core_attention"):
+    if not hasattr(layer, "core_attention") or not rope_is_megatrons():
         return False
-    rope = getattr(sys.modules["megatron.core.transformer.attention"], "apply_rotary_pos_emb", None)
-    return all(map(is_megatrons, (type(layer).forward, rope, sys.modules[ROPE_UTILS]._apply_rotary_pos_emb_thd)))
+    forward = type(layer).forward
+    return is_megatrons(forward) or (packs_locally(layer) and _CALLS_ROPE(forward))
 
 
 def _check_positions(position_ids: Any, params: Any) -> None:
@@ -57,11 +55,14 @@ def announce_packing(original: Function) -> Function:
 
         layers = [getattr(layer, "self_attention", None) for layer in model.decoder.layers]
         shared = is_packed(params) and place_in(getattr(params, "cp_group", None))[1] > 1
-        if not shared or model.config.multi_latent_attention or not any(map(_rotates_as_megatron, layers)):
+        if not shared or model.config.multi_latent_attention:
             return original(*args, **kwargs)
-        if model.position_embedding_type == "mrope":
+        as_megatron, locally = any(map(_rotates_as_megatron, layers)), any(map(packs_locally, layers))
+        if not as_megatron and not locally:
+            return original(*args, **kwargs)
+        if as_megatron and model.position_embedding_type == "mrope":
             _check_positions(positions.get(args, kwargs), params)
-        if cuts and not any(map(packs_locally, layers)):
+        if cuts and not locally:
             corrected(_ID, "a packed batch would get a rotary table that was cut as for one sequence")
         with packed_batch():
             return original(*args, **kwargs)

@@ -87,5 +87,33 @@ def other_layers():
         assert not calls
 
 
+def frameworks_steps():
+    """Each doubles what Megatron's step returns, which the kernel would leave out."""
+    from megatron.core.models.common.embeddings import rope_utils
+    from megatron.core.transformer import attention
+
+    def doubled(original):
+        def step(*args, **kwargs):
+            result = original(*args, **kwargs)
+            return (2 * result[0], *result[1:]) if isinstance(result, tuple) else 2 * result
+
+        return step
+
+    calls = interpret_kernels()
+    steps = [(attention, "apply_rotary_pos_emb"), (attention.Attention, "_adjust_key_value_for_inference")]
+    steps += [
+        (rope_utils, name) for name in ("_apply_rotary_pos_emb_thd", "_apply_rotary_pos_emb_bshd", "_rotate_half")
+    ]
+    plain = unfused(batches.packed, batches.build(**NORMED), LENGTHS)[0]
+    for owner, name in steps:
+        with mock.patch.object(owner, name, doubled(getattr(owner, name))):
+            assert (batches.packed(batches.build(**NORMED), LENGTHS)[0] - plain).abs().max() > 0.01, name
+        assert not calls, name
+
+
+def test_a_frameworks_own_rope_is_not_skipped():
+    patched(frameworks_steps)
+
+
 def test_layers_with_other_steps_keep_them(each_spec):
     patched(other_layers)

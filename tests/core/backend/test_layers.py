@@ -7,6 +7,7 @@ import torch
 
 from mcompat.selftest.weights import shards
 from mcompat.versions import matches
+from tests.core.attention import batches
 from tests.core.backend import scenarios
 from tests.support import models, training
 from tests.support.processes import patched
@@ -103,6 +104,31 @@ def test_one_rank_equals_the_local_layers(name):
 def test_two_ranks_equal_one_of_the_local_layers(layout, names):
     for name, result in patched(steps, [name for name in names if name in NAMES], layout, ranks=2)[0].items():
         assert_same(name, result)
+
+
+def interleaved_pass(fusion):
+    model = scenarios.build("dense", use_te=fusion, rotary_interleaved=True, apply_rope_fusion=fusion)
+    assert model.config.apply_rope_fusion == fusion
+    return batches.packed(model) if fusion else batches.one_by_one(model)
+
+
+@pytest.mark.core(">=0.12")  # 0.11 refuses it with TransformerEngine too
+def test_interleaved_rope_may_be_fused():
+    ours, local = (patched(interleaved_pass, fusion) for fusion in (True, False))
+    torch.testing.assert_close(ours[0], local[0], atol=2e-5, rtol=1e-4)
+
+
+def types_with_an_fp32_stream(name):
+    model = scenarios.build(name, bf16=True, params_dtype=torch.bfloat16, fp32_residual_connection=True)
+    seen = []
+    model.decoder.final_layernorm.register_forward_hook(lambda _, given, out: seen.extend([given[0].dtype, out.dtype]))
+    model(**models.batch()).float().sum().backward()
+    return seen
+
+
+@pytest.mark.parametrize("name", ["gpt", "grouped", "latent"])
+def test_a_norm_gives_its_weights_type_as_tes_does(name):
+    assert patched(types_with_an_fp32_stream, name) == [torch.float32, torch.bfloat16]
 
 
 def names_and_shapes():

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import layer_norm, rms_norm
 
 from mcompat.patches.attention.impl.triton_support import DTYPES, has_triton
-from mcompat.patches.backend.impl.base import Stateless, materialize, parameter
+from mcompat.patches.backend.impl.base import Stateless, in_autocast, materialize, parameter
 
 _WIDEST = 16384  # the kernel holds a row in registers
 
@@ -65,7 +65,9 @@ class _Norm(Stateless):
         reset_norm(self.weight, self.bias if self._has_bias else None, self.zero_centered_gamma)
 
     def forward(self, hidden: Any) -> Any:
-        return normalize(hidden, self.weight, self.bias if self._has_bias else None, self.eps, self.zero_centered_gamma)
+        """The input is rounded to the weight's type, or autocast's, and the result has that type."""
+        weight, bias = in_autocast(self.weight, self.bias if self._has_bias else None)
+        return normalize(hidden.to(weight.dtype), weight, bias, self.eps, self.zero_centered_gamma).to(weight.dtype)
 
 
 class LayerNorm(_Norm):
