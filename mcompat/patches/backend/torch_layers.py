@@ -28,6 +28,7 @@ _USES_WRAPPERS = imports("megatron.core.extensions")
 _TAKES_STATES = has_parameter("hidden_states")
 _LATENT = "megatron.core.transformer.multi_latent_attention"
 _CONFIG = "megatron.core.transformer.transformer_config:TransformerConfig"
+_UTILS = "megatron.core.utils"
 _BLOCK = "megatron.core.transformer.transformer_block"
 # Modules that import the wrappers only if TransformerEngine imports. In these the names matter to its spec alone.
 _USERS = {
@@ -64,6 +65,22 @@ def hand_over_names(module: ModuleType, journal: Journal) -> None:
     from mcompat.patches.backend.impl.serving import supply_names
 
     supply_names(module, journal)
+
+
+def hand_over_partition(module: ModuleType, journal: Journal) -> None:
+    from mcompat.patches.backend.impl import partition
+
+    journal.set(module, "tex", partition)
+
+
+def pass_version_test(original: Function) -> Function:
+    def get_thd_batch_on_this_cp_rank(*args: Any, **kwargs: Any) -> Any:
+        from mcompat.patches.backend.impl.serving import is_te_min_version
+
+        with attribute(sys.modules[_UTILS], "is_te_min_version", is_te_min_version):
+            return original(*args, **kwargs)
+
+    return get_thd_batch_on_this_cp_rank
 
 
 def keep_default_norm(block: ModuleType, journal: Journal) -> None:
@@ -208,6 +225,16 @@ PATCH = Patch(
         custom(EXTENSION, build_again, needed=lambda _: not is_served()),
         *(custom(module, hand_over_names, needed=_USES_WRAPPERS, when=on(range_)) for module, range_ in _USERS.items()),
         wrap(f"{EXTENSION}:_get_extra_te_kwargs", check_options, needed=has_parameter("config")),
+        *(
+            custom(module, hand_over_partition, needed=lambda module: module.tex is None, when=on(range_))
+            for module, range_ in ((_UTILS, ">=0.16"), ("megatron.core.datasets.data_schedule", ">=0.20"))
+        ),
+        wrap(
+            f"{_UTILS}:get_thd_batch_on_this_cp_rank",
+            pass_version_test,
+            needed=mentions("is_te_min_version"),
+            when=on(">=0.16,<0.18"),
+        ),
         custom(_BLOCK, keep_default_norm, needed=lambda block: block.HAVE_TE, when=on("<0.13")),
         wrap(f"{_BLOCK}:_get_block_submodules", final_norm_to_match, needed=mentions("LayerNormImpl")),
         wrap(
@@ -224,7 +251,7 @@ PATCH = Patch(
         _router("switch_load_balancing_loss_func"),
         _stepping("MixedPrecisionOptimizer"),
         _stepping("FP32Optimizer"),
-        wrap("megatron.core.utils:local_multi_tensor_l2_norm", norm_at_once, needed=has_parameter("tensor_lists")),
-        wrap("megatron.core.utils:local_multi_tensor_scale", scale_at_once, needed=has_parameter("tensor_lists")),
+        wrap(f"{_UTILS}:local_multi_tensor_l2_norm", norm_at_once, needed=has_parameter("tensor_lists")),
+        wrap(f"{_UTILS}:local_multi_tensor_scale", scale_at_once, needed=has_parameter("tensor_lists")),
     ],
 )

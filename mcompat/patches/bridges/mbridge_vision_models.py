@@ -1,6 +1,7 @@
 """mbridge's vision-language models fail on valid input, or pass over it.
 
 - Qwen2.5-VL raises on a video, and ignores one that comes with an image.
+- It counts positions from one rank's tokens under context parallelism. That is refused.
 - Its tower has the sizes of the released models whatever the config says, and the language model's epsilon.
 - It cannot read a checkpoint under the names that transformers gives since 4.52. Such a one now keeps its names.
 - Under transformers 5 it looks for the language model's sizes outside `text_config`.
@@ -50,6 +51,16 @@ def join_videos(original: Function) -> Function:
                 if given.get(videos) is not None:
                     given[images] = torch.cat([given[name] for name in (images, videos) if given.get(name) is not None])
         return original(*call.args, **call.kwargs)
+
+    return forward
+
+
+def refuse_context_parallelism(original: Function) -> Function:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.config.context_parallel_size > 1:
+            why = "the model neither divides a batch nor counts the positions of a divided one"
+            refuse("Context parallelism for Qwen2.5-VL", why=why, package="mbridge")
+        return original(self, *args, **kwargs)
 
     return forward
 
@@ -120,6 +131,7 @@ def accept_groups(original: Function) -> Function:
 
 
 _BRIDGE = f"{_QWEN}:Qwen2_5VLBridge"
+_KEEPS_BATCH_WHOLE = not_(mentions("preprocess_packed_seqs"))  # later checkouts divide it there
 _OLD_READER = not_(mentions("Qwen2_5VLSafeTensorIO"))
 
 PATCH = Patch(
@@ -131,6 +143,7 @@ PATCH = Patch(
         # A checkout that takes the mask has the videos right too.
         wrap(f"{_QWEN}.model:Qwen2_5VLModel.forward", join_videos, needed=rejects("loss_mask")),
         wrap(f"{_QWEN}.model:Qwen2_5VLModel.forward", forward_loss_mask, needed=rejects("loss_mask")),
+        wrap(f"{_QWEN}.model:Qwen2_5VLModel.forward", refuse_context_parallelism, needed=_KEEPS_BATCH_WHOLE),
         wrap("mbridge.models.glm4_vl.model:Glm4VLModel.forward", forward_loss_mask, needed=rejects("loss_mask")),
         wrap(f"{_BRIDGE}._build_config", note_tower, confirm=mentions("mrope_section")),
         wrap(f"{_QWEN}:get_vision_model_config", size_tower, confirm=mentions("fullatt_block_indexes")),

@@ -3,6 +3,8 @@
 - On 0.2, Qwen2.5-VL drops `packed_seq_params`, so the sequences of a packed batch see each other.
 - Before 0.4, positions are counted from Megatron's causal mask as if it marked the padding.
 - On 0.3, Qwen3-VL takes no notice of context parallelism. That is refused.
+- On 0.4, Qwen3-VL packs a batch by a mask of integers, its own default among them, as if they were indices. Every token
+  becomes its row's second.
 - Before 0.5, Qwen3-VL drops `runtime_gather_output`, and returns a part of the vocabulary.
 - Before 0.6, `vision_dp_when_cp` gives the tower only the gradient of its own rank's tokens. While the tower trains,
   every rank now runs it on all images.
@@ -108,6 +110,17 @@ def forget_the_packing(original: Function) -> Function:
     return forward
 
 
+def read_mask_as_flags(original: Function) -> Function:
+    import torch
+
+    def preprocess_packed_seqs(input_ids: Any, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
+        if attention_mask.dtype not in (torch.bool, torch.uint8):
+            corrected(PATCH.id, "a mask of integers would be read as indices")
+        return original(input_ids, attention_mask.bool(), *args, **kwargs)
+
+    return preprocess_packed_seqs
+
+
 def pad_short_sequences(original: Function) -> Function:
     import torch
 
@@ -154,5 +167,6 @@ PATCH = Patch(
         _wrap(_FORWARD, train_on_all_images, mentions("vision_dp_when_cp"), ">=0.4,<0.6"),
         _wrap(_FORWARD, forget_the_packing, mentions("is_thd_format"), ">=0.4,<0.6"),
         _wrap(f"{_QWEN3}:preprocess_packed_seqs", pad_short_sequences, has_parameter("pg_collection"), ">=0.4"),
+        _wrap(f"{_QWEN3}:preprocess_packed_seqs", read_mask_as_flags, has_parameter("attention_mask"), "==0.4.*"),
     ],
 )

@@ -5,10 +5,12 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from mcompat import UnsupportedError
 from mcompat.versions import matches
 from tests.bridges import families
 from tests.bridges.drivers import Driver, assert_exported, export, forward, run, start
 from tests.bridges.tiers import NEWEST
+from tests.core.attention import batches
 
 pytestmark = NEWEST
 
@@ -95,3 +97,16 @@ def test_qwen2_5_vl_with_a_video_under_the_newer_names(tmp_path, with_image):
     kinds = (inputs["input_ids"] == image) + 2 * (inputs["input_ids"] == video)
     expected = model(**inputs, mm_token_type_ids=kinds).logits
     torch.testing.assert_close(run(with_pictures, str(tmp_path), inputs), expected, rtol=0, atol=1e-4)
+
+
+def under_context_parallelism(path):
+    start(cp=2)
+    return forward(
+        Driver(path).build(), {"input_ids": torch.arange(8)[None], "packed_seq_params": batches.params([8, 8])}
+    )
+
+
+@pytest.mark.core(">=0.12")
+def test_qwen2_5_vl_refuses_context_parallelism(tmp_path):
+    with pytest.raises(UnsupportedError, match=r"Context parallelism for Qwen2\.5-VL"):
+        run(under_context_parallelism, families.save(tmp_path, "qwen2_5_vl"), ranks=2)

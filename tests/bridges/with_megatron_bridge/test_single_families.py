@@ -233,6 +233,20 @@ def test_qwen3_vl_under_context_parallelism(checkpoint):
     torch.testing.assert_close(torch.cat([first[:, :4], second, first[:, 4:]], 1), saved.logits, rtol=0, atol=1e-4)
 
 
+def logits_of_packed_rows(saved, mask):
+    start()
+    inputs = {**saved.inputs, "position_ids": None, "attention_mask": mask}
+    return forward(Driver(saved.path).build(), {**inputs, "packed_seq_params": packed()["packed_seq_params"]})
+
+
+@pytest.mark.core(">=0.17")
+@pytest.mark.parametrize("dtype", [None, torch.int64, torch.bool], ids=str)
+def test_qwen3_vl_packs_rows_by_any_type_of_mask(checkpoint, dtype):
+    saved = checkpoint("qwen3_vl")
+    got = run(logits_of_packed_rows, saved, dtype and torch.ones_like(TOKENS, dtype=dtype))
+    torch.testing.assert_close(got.view_as(saved.logits), saved.logits, rtol=0, atol=1e-4)
+
+
 def gradient_of_the_tower(saved):
     start(cp=2)
     (model,) = Driver(saved.path, **TWO_CONTEXT_RANKS, vision_dp_when_cp=True, freeze_vision_model=False).build()

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from mcompat.errors import UsageError
 from mcompat.versions import matches
 from tests.core.attention import batches, test_equivalence
 from tests.core.attention.test_fused_rope import interpret_kernels
@@ -158,3 +159,39 @@ def interpreted(rule):
 @pytest.mark.parametrize("rule", kernels.RULES)
 def test_the_triton_attention_follows_each_rule(rule):
     assert max(patched(interpreted, rule)) < 2e-5
+
+
+def rotated_tokens():
+    """Megatron's function as a framework calls it, which takes no part of `packed-attention`."""
+    from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
+
+    models.initialize()
+    generator, bounds = torch.Generator().manual_seed(0), torch.tensor([0, 3, 8])
+    tokens, table = torch.randn(8, 2, 6, generator=generator), torch.randn(5, 1, 1, 6, generator=generator)
+    configs = [models.config(rotary_interleaved=True, apply_rope_fusion=fusion) for fusion in (True, False)]
+    return [apply_rotary_pos_emb(tokens, table, config, bounds) for config in configs]
+
+
+@pytest.mark.core(">=0.12")
+def test_the_fused_rope_interleaves_packed_tokens():
+    torch.testing.assert_close(*patched(rotated_tokens))
+
+
+def share_of_a_packed_batch(*bounds):
+    from megatron.core import parallel_state, utils
+
+    models.initialize(context_parallel_size=2)
+    batch, bounds = {"tokens": torch.arange(bounds[-1])[None]}, torch.tensor(bounds, dtype=torch.int32)
+    if matches("<0.18"):
+        return utils.get_thd_batch_on_this_cp_rank(batch, bounds, bounds, bounds.diff().max()[None])[0][
+            "tokens"
+        ].tolist()
+    batch.update(cu_seqlens=bounds[None], cu_seqlens_padded=None)
+    return utils.get_batch_on_this_cp_rank(batch, False, parallel_state.get_context_parallel_group())["tokens"].tolist()
+
+
+@pytest.mark.core(">=0.16")
+def test_megatron_shares_out_each_sequence_of_a_packed_batch():
+    assert patched(share_of_a_packed_batch, 0, 4, 4, 12, ranks=2) == [[[0, 3, 4, 5, 10, 11]], [[1, 2, 6, 7, 8, 9]]]
+    with pytest.raises(UsageError, match="sequence 0 has 6 tokens"):
+        patched(share_of_a_packed_batch, 0, 6, 12, ranks=2)

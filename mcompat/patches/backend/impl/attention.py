@@ -99,7 +99,8 @@ class DotProductAttention(base.TransformerEngineModule):
         tracker = self.get_rng_state_tracker if rule.dropout else None
         with tracker().fork() if tracker else nullcontext():
             if form == "thd":
-                base.refuse_set({"attention_bias with packed sequences": core_attention_bias is not None})
+                if core_attention_bias is not None:
+                    base.not_implemented("attention_bias with packed sequences")
                 return self._packed(query, key, value, rule, {name: others.get(name) for name in _PACKING})
             if form == "bshd":
                 query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))

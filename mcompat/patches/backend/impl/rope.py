@@ -32,7 +32,8 @@ def apply_rotary_pos_emb(
         angles = angles.transpose(0, 1) if tensor_format == "bshd" else angles
     turned, rest = t.split([angles.shape[-1], t.shape[-1] - angles.shape[-1]], -1)
     angles = angles.to(torch.promote_types(t.dtype, torch.float32))
-    turned = (turned * angles.cos() + _rotate_half(turned, interleaved) * angles.sin()).to(t.dtype)
+    swapped = _rotate_half(turned[None], interleaved)[0] if t.dim() == 3 else _rotate_half(turned, interleaved)
+    turned = (turned * angles.cos() + swapped * angles.sin()).to(t.dtype)
     return torch.cat([turned, rest], -1) if rest.shape[-1] else turned
 
 
