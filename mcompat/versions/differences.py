@@ -156,6 +156,14 @@ _CORRECTED = _standing(
         "mtp-position-copy",
     ),
     Difference(
+        "tied-fused-gradient",
+        ">=0.12",
+        lambda job: job.mtp_num_layers and job.pp > 1 and job.gradient_accumulation_fusion,
+        "With multi-token prediction, pipelining and gradient_accumulation_fusion, a tied embedding loses a part of "
+        "its gradient: up to 0.19 with apex, and from 0.20 without it.",
+        "tied-fused-gradient",
+    ),
+    Difference(
         "mtp-gradient-summed",
         ">=0.12,<0.13",
         lambda job: job.mtp_num_layers and job.tp > 1,

@@ -26,6 +26,7 @@ DEFAULTS: dict[str, Any] = {
     "rampup_batch_size": None,
     "calculate_per_token_loss": False,
     "perform_initialization": True,
+    "gradient_accumulation_fusion": False,
     "bf16": False,
     "fp16": False,
     "fp8_dot_product_attention": False,

@@ -39,12 +39,22 @@ def initialize(cell):
     )
 
 
+def _te_spec():
+    return torch.cuda.is_available() or models.uses_te_spec()
+
+
+def _fusions(cell):
+    """The torch backend's."""
+    names = ["gradient_accumulation_fusion", "apply_rope_fusion", *["moe_permute_fusion"] * cell.moe]
+    return dict.fromkeys(names, True) if models.uses_te_spec() else {}
+
+
 def _recomputation(cell):
     if cell.recompute in ("", "attention"):
         return {"recompute_granularity": "selective" if cell.recompute else None}
     if cell.recompute == "modules":
         modules = ["moe"] * cell.moe + ["core_attn"] + ["layernorm", "moe_act" if cell.moe else "mlp"]
-        supported = [name for name in modules if name != "moe_act" or torch.cuda.is_available()]
+        supported = [name for name in modules if name != "moe_act" or _te_spec()]
         return {"recompute_granularity": "selective", "recompute_modules": supported}
     return {
         "recompute_granularity": "full",
@@ -58,7 +68,7 @@ def _experts(cell):
         "num_moe_experts": problem.EXPERTS,
         "moe_router_topk": problem.TOP_K,
         "moe_ffn_hidden_size": problem.WIDTH,
-        "moe_grouped_gemm": torch.cuda.is_available(),
+        "moe_grouped_gemm": _te_spec(),
         "moe_router_load_balancing_type": cell.balancing,
         "moe_aux_loss_coeff": problem.BALANCING * (cell.balancing != "none"),
         "moe_z_loss_coeff": problem.Z_LOSS if cell.z_loss else None,
@@ -114,6 +124,7 @@ def configure(cell):
         perform_initialization=cell.initialized,
         finalize_model_grads_func=finalize_model_grads,
         **_recomputation(cell),
+        **_fusions(cell),
         **(_experts(cell) if cell.moe else {}),
         **({"mtp_num_layers": cell.mtp, "mtp_loss_scaling_factor": problem.MTP} if cell.mtp else {}),
     )
@@ -126,14 +137,15 @@ def _chunk(cell, config, stage):
     from megatron.core.models.gpt import gpt_layer_specs as specs
     from megatron.core.transformer.dot_product_attention import DotProductAttention
 
-    te, place = torch.cuda.is_available(), stage * cell.pp + parallel_state.get_pipeline_model_parallel_rank()
+    te, place = _te_spec(), stage * cell.pp + parallel_state.get_pipeline_model_parallel_rank()
     virtual = {"vp_stage": stage} if cell.vpp > 1 and matches(">=0.13") else {}
     if cell.vpp > 1 and not virtual:
         parallel_state.set_virtual_pipeline_model_parallel_rank(stage)
     norm = {"normalization": "RMSNorm"} if matches(">=0.12") and not te else {}
     make = specs.get_gpt_layer_with_transformer_engine_spec if te else specs.get_gpt_layer_local_spec
     spec = last = make(config.num_moe_experts, te and cell.moe, cell.has("qk-norm"), **norm)
-    if te and (cell.cp > 1 or cell.packing):  # TransformerEngine's attention does these in half precision only
+    # TransformerEngine's attention does these in half precision only.
+    if torch.cuda.is_available() and (cell.cp > 1 or cell.packing):
         spec.submodules.self_attention.submodules.core_attention = DotProductAttention
     if cell.has("dense-first"):
         spec = specs.get_gpt_decoder_block_spec(config, te, **norm, **virtual)

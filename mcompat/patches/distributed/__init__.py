@@ -7,4 +7,5 @@ FILES = (
     "strided_reduce",
     "expert_average",
     "tied_bucket",
+    "tied_fusion",
 )

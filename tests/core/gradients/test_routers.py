@@ -87,6 +87,7 @@ def routes():
 @example("stage-without-experts")
 @example("mtp-unused-output-weight")
 @example("mtp-position-copy")
+@example("tied-fused-gradient")
 @example("loss-of-gathered-logits")
 @example("label-smoothing-whole-vocabulary")
 def a_step():

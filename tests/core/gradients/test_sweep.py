@@ -7,7 +7,7 @@ import re
 import pytest
 
 from mcompat.versions import installed
-from tests.support.processes import fresh, stock
+from tests.support.processes import LAYERS, fresh, stock
 from tests.sweep.cells import every_cell
 from tests.sweep.run import by_layout, compiles, depends_on_layout, expected_outcome, sweep
 
@@ -40,6 +40,14 @@ def test_the_cells(names):
     assert surprises({cell: by_default[cell] for cell in cells if cell not in told}) == {}
     right = [cell for cell in cells if unpatched[cell].outcome == "agrees"]
     assert [cell.name for cell in right if unpatched[cell].digest != by_default[cell].digest] == []
+
+
+@pytest.mark.slow
+def test_the_torch_backend_in_every_cell(monkeypatch):
+    monkeypatch.setenv(LAYERS, "te")
+    verdicts = sweep(list(every_cell()), numerics="0.21")
+    print(RELEASE, dict(collections.Counter(verdict.outcome for verdict in verdicts.values())))
+    assert surprises(verdicts) == {}
 
 
 def dependent_cells():
