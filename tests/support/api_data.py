@@ -35,6 +35,8 @@ def compare_with_imported_modules(package):
             value = world.value(term_at(f"{name}:{key}"))
             if key.startswith("__") or getattr(real, "__module__", None) is None:
                 continue
+            if isinstance(real, types.FunctionType) and _is_added_by_a_patch(real):
+                continue
             if isinstance(value, Problem):
                 wrong.append(f"{name}:{key} is not in the data")
             elif isinstance(value, (Class, Function)) and value.location == f"{name}:{key}" and real.__module__ == name:

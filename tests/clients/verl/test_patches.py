@@ -34,6 +34,7 @@ def train(version, folder, model_path, first):
 
 
 @pytest.mark.slow
+@pytest.mark.core(">=0.12")  # verl's own latent attention imports what 0.11 lacks
 @machine.each_verl("0.7.1")
 @orders.each_order
 def test_deepseek_trains_under_both_sets_of_patches(version, first, tmp_path):

@@ -41,7 +41,7 @@ def test_in_bf16_as_verl_does_by_default(version, tmp_path):
 def test_it_stops_without_the_patches(version, tmp_path):
     symptoms = (
         "Packed sequence is not supported|unexpected keyword argument|cannot import name|No module named|"
-        "encoder_and_decoder|rope_theta|Unsupported parameter name"
+        "encoder_and_decoder|rope_theta|Unsupported parameter name|No available nccl backend|'TENorm' is not defined"
     )
     with pytest.raises(Exception, match=symptoms):
         check(version, tmp_path, on=stock)

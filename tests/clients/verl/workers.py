@@ -27,7 +27,10 @@ def _config(model_path, fp32, megatron, transformer):
     if fp32:
         transformer = {"bf16": False, "params_dtype": torch.float32, "pipeline_dtype": torch.float32, **transformer}
     for role in (shared.actor, config.critic):
-        role.update(load_weight="moe_grouped_gemm" not in transformer)
+        # Between stages verl's loader would receive in bf16 what this model sends in fp32.
+        role.update(
+            load_weight="moe_grouped_gemm" not in transformer and "pipeline_model_parallel_size" not in megatron
+        )
         role.update(ppo_mini_batch_size=ppo.BATCH, ppo_micro_batch_size_per_gpu=ppo.MICRO_BATCH)
         role.optim.update(
             lr=ppo.LR, weight_decay=ppo.WEIGHT_DECAY, lr_decay_style="constant", total_training_steps=ppo.STEPS
@@ -71,7 +74,7 @@ def _predict(worker, role):
 
 def take_steps(worker, role, architecture):
     for chunk in getattr(worker, f"{role}_module"):
-        if architecture != "Qwen3":
+        if architecture != "Qwen3" or weights.unwrap(chunk).config.pipeline_model_parallel_size > 1:
             weights.load(chunk, ppo.model(architecture, role).state_dict())
         elif role == "critic" and weights.unwrap(chunk).post_process:  # verl has loaded all but the value head
             weights.unwrap(chunk).output_layer.load_state_dict(ppo.model(architecture, role).lm_head.state_dict())
