@@ -35,7 +35,7 @@ def compare_with_imported_modules(package):
             value = world.value(term_at(f"{name}:{key}"))
             if key.startswith("__") or getattr(real, "__module__", None) is None:
                 continue
-            if isinstance(real, types.FunctionType) and _is_added_by_a_patch(real):
+            if real.__module__.startswith("mcompat."):  # a name that a patch supplies
                 continue
             if isinstance(value, Problem):
                 wrong.append(f"{name}:{key} is not in the data")
