@@ -11,12 +11,14 @@ call. Ranks share a card if there are too few.
 """
 
 import atexit
+import contextlib
 import functools
 import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import traceback
@@ -68,6 +70,7 @@ def _forget_groups():
 
 
 def _serve(connection, *place):
+    os.setpgid(0, 0)  # a save starts a helper process, which must end with its rank
     _start_rank(*place)
     importlib.import_module("megatron.core")
     selection = ENGINE.selection
@@ -104,7 +107,9 @@ class _Ranks:
 
     def stop(self):
         for process in self.processes:
-            process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()  # it may have no group yet
         self.processes = []
 
     def _outcomes(self):
