@@ -2,7 +2,8 @@
 
 Outputs and gradients equal those of the sequences run one by one. The kernel is torch's variable-length fused
 attention on a GPU in bf16 or fp16, and scaled dot-product attention otherwise. Boundaries are checked once for each
-batch. Rope takes one gather, unless a framework has replaced `_apply_rotary_pos_emb_thd`.
+batch. Rope takes one gather. A framework's own `_apply_rotary_pos_emb_thd` runs in its place, except on a multimodal
+table of the whole batch.
 
 Refused by name: `window_size`, `attention_bias`, `softmax_type`, `attn_logit_softcapping`, a mask that hides keys
 within a sequence, different boundaries for queries and keys, a KV cache, and CUDA graph capture. Layers with
@@ -70,10 +71,17 @@ def check_boundaries(original: Function) -> Function:
     return forward
 
 
+def _left_to_a_framework(table: Any, config: Any, layout: Any) -> bool:
+    """A whole batch's multimodal table never is: a wrapper may pass it on to Megatron, which misreads it up to 0.14."""
+    if segments_rotate_as_megatron():
+        return False
+    return getattr(config, "mrope_section", None) is None or len(table) != layout.total
+
+
 def rotate_by_gather(original: Function) -> Function:
     def apply_rotary_pos_emb(t: Any, freqs: Any, config: Any, cu_seqlens: Any = None, *args: Any, **kwargs: Any) -> Any:
         layout = None if cu_seqlens is None else getattr(cu_seqlens, "mcompat_layout", None)
-        if layout is None or not segments_rotate_as_megatron():
+        if layout is None or _left_to_a_framework(freqs, config, layout):
             return original(t, freqs, config, cu_seqlens, *args, **kwargs)
         from mcompat.patches.attention.impl import boundaries, rope
 

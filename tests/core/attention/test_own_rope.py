@@ -71,3 +71,19 @@ def test_it_gives_the_results_of_each_sequence_alone(replace_rope, kind, each_sp
 def test_megatrons_own_rope_still_refuses_one_ranks_positions(each_spec):
     with pytest.raises(UsageError, match="position_ids for all 32 tokens"):
         patched(packed, "mrope", id, ranks=2)
+
+
+def behind_a_wrapper(kind, ranks):
+    """As a profiler's: the call goes on to Megatron's own function."""
+    from megatron.core.models.common.embeddings import rope_utils
+
+    original = rope_utils._apply_rotary_pos_emb_thd
+    rope_utils._apply_rotary_pos_emb_thd = lambda *args, **kwargs: original(*args, **kwargs)
+    models.initialize(context_parallel_size=ranks)
+    return batches.packed(batches.build(kind, context_parallel_size=ranks), LENGTHS, multiple=8)
+
+
+@pytest.mark.parametrize("kind", ["rope", "latent", pytest.param("mrope", marks=pytest.mark.core(">=0.12"))])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_wrapper_that_only_passes_the_call_on_changes_nothing(kind, ranks, each_spec):
+    batches.assert_same(patched(behind_a_wrapper, kind, ranks, ranks=ranks), patched(one_by_one, kind))
