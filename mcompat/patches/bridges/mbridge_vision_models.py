@@ -19,6 +19,7 @@ from typing import Any
 from mcompat.engine import Function, Patch, corrected, lacks_parameter, mentions, not_, refuse, signature_of, wrap
 from mcompat.patches.bridges._qwen3_vl import rejects
 from mcompat.patches.bridges._targets import MBRIDGE
+from mcompat.patches.bridges._whole_batches import refusing_context_parallelism
 from mcompat.patches.bridges.qwen3_vl_loss_mask import forward_loss_mask
 from mcompat.patches.bridges.rope_theta import reading_own_config
 
@@ -51,16 +52,6 @@ def join_videos(original: Function) -> Function:
                 if given.get(videos) is not None:
                     given[images] = torch.cat([given[name] for name in (images, videos) if given.get(name) is not None])
         return original(*call.args, **call.kwargs)
-
-    return forward
-
-
-def refuse_context_parallelism(original: Function) -> Function:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.config.context_parallel_size > 1:
-            why = "the model neither divides a batch nor counts the positions of a divided one"
-            refuse("Context parallelism for Qwen2.5-VL", why=why, package="mbridge")
-        return original(self, *args, **kwargs)
 
     return forward
 
@@ -143,7 +134,11 @@ PATCH = Patch(
         # A checkout that takes the mask has the videos right too.
         wrap(f"{_QWEN}.model:Qwen2_5VLModel.forward", join_videos, needed=rejects("loss_mask")),
         wrap(f"{_QWEN}.model:Qwen2_5VLModel.forward", forward_loss_mask, needed=rejects("loss_mask")),
-        wrap(f"{_QWEN}.model:Qwen2_5VLModel.forward", refuse_context_parallelism, needed=_KEEPS_BATCH_WHOLE),
+        wrap(
+            f"{_QWEN}.model:Qwen2_5VLModel.forward",
+            refusing_context_parallelism("Qwen2.5-VL", "mbridge"),
+            needed=_KEEPS_BATCH_WHOLE,
+        ),
         wrap("mbridge.models.glm4_vl.model:Glm4VLModel.forward", forward_loss_mask, needed=rejects("loss_mask")),
         wrap(f"{_BRIDGE}._build_config", note_tower, confirm=mentions("mrope_section")),
         wrap(f"{_QWEN}:get_vision_model_config", size_tower, confirm=mentions("fullatt_block_indexes")),

@@ -19,10 +19,11 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from mcompat.engine import Action, Function, Patch, corrected, has_parameter, mentions, not_, refuse, signature_of, wrap
+from mcompat.engine import Action, Function, Patch, corrected, has_parameter, mentions, not_, signature_of, wrap
 from mcompat.patches._shadow import attribute
 from mcompat.patches.attention._shared import Argument
 from mcompat.patches.bridges._targets import MODELS, megatron_bridge
+from mcompat.patches.bridges._whole_batches import refusing_context_parallelism
 
 _QWEN3 = f"{MODELS}.qwen_vl.modelling_qwen3_vl.model"
 
@@ -59,16 +60,6 @@ def ignore_causal_mask(original: Function) -> Function:
         return _without_causal_mask(original, *args, **kwargs) if len(args) < 8 else original(*args, **kwargs)
 
     return get_rope_index
-
-
-def refuse_context_parallelism(original: Function) -> Function:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.config.context_parallel_size > 1:
-            why = "the model neither divides a batch nor counts the positions of a divided one"
-            refuse("Context parallelism for Qwen3-VL", why=why, since="0.4", package="megatron-bridge")
-        return original(self, *args, **kwargs)
-
-    return forward
 
 
 def gather_output(original: Function) -> Function:
@@ -162,7 +153,12 @@ PATCH = Patch(
             "<0.3",
         ),
         _wrap(f"{_QWEN3}:get_rope_index", ignore_causal_mask, has_parameter("attention_mask"), ">=0.3,<0.4"),
-        wrap(_FORWARD, refuse_context_parallelism, needed=not_(mentions("cp_size")), when=megatron_bridge("==0.3.*")),
+        wrap(
+            _FORWARD,
+            refusing_context_parallelism("Qwen3-VL", "megatron-bridge", since="0.4"),
+            needed=not_(mentions("cp_size")),
+            when=megatron_bridge("==0.3.*"),
+        ),
         _wrap(_FORWARD, gather_output, has_parameter("runtime_gather_output"), ">=0.3,<0.5"),
         _wrap(_FORWARD, train_on_all_images, mentions("vision_dp_when_cp"), ">=0.4,<0.6"),
         _wrap(_FORWARD, forget_the_packing, mentions("is_thd_format"), ">=0.4,<0.6"),

@@ -10,22 +10,21 @@ It can go when Megatron no longer tells the two kinds of table apart by their le
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from mcompat.engine import Function, Patch, corrected, mentions, wrap
-from mcompat.patches.attention._shared import ROPE_UTILS, Argument, is_megatrons
+from mcompat.patches.attention._shared import ROPE_UTILS, Argument, segments_rotate_as_megatron
 from mcompat.versions import matches
 
 _ID = "packed-multimodal-rope"
 
 
 def rotate_by_own_rows(original: Function) -> Function:
-    utils, group = sys.modules[ROPE_UTILS], Argument(original, "cp_group")
+    group = Argument(original, "cp_group")
     plain_knows, fused_knows = matches(">=0.15"), matches(">=0.21")
 
     def release_is_right(table: Any, config: Any, longest: int | None) -> bool:
-        if not config.apply_rope_fusion and not is_megatrons(utils._apply_rotary_pos_emb_thd):
+        if not config.apply_rope_fusion and not segments_rotate_as_megatron():
             return True
         if longest is not None and longest >= len(table):
             return False
