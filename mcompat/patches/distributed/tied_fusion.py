@@ -4,7 +4,8 @@ Once a layer has added a weight's gradient to the buffer itself, DDP drops what 
 it is marked `zero_out_wgrad`. Megatron marks it only without pipelining. But a last stage that does multi-token
 prediction also both looks tokens up in it and projects with it. The patch marks the weight where just one of the two
 fuses: the output layer up to 0.19, with apex, and the lookup from 0.20, without it. apex itself has not been run; the
-test has torch compute its product.
+test has torch compute its product. A first stage that is also the last, as T5's decoder may be, is marked too; that has
+not been run.
 
 It can go when Megatron marks the weight on every stage that uses it twice.
 """

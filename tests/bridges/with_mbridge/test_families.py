@@ -5,10 +5,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from mcompat import UnsupportedError
 from mcompat.versions import matches
 from tests.bridges import families
-from tests.bridges.drivers import Driver, assert_exported, export, forward, run, start
+from tests.bridges.drivers import Driver, assert_exported, error_of, export, forward, run, start
 from tests.bridges.tiers import NEWEST
 from tests.core.attention import batches
 
@@ -108,5 +107,5 @@ def under_context_parallelism(path):
 
 @pytest.mark.core(">=0.12")
 def test_qwen2_5_vl_refuses_context_parallelism(tmp_path):
-    with pytest.raises(UnsupportedError, match=r"Context parallelism for Qwen2\.5-VL"):
-        run(under_context_parallelism, families.save(tmp_path, "qwen2_5_vl"), ranks=2)
+    for error in run(error_of, under_context_parallelism, families.save(tmp_path, "qwen2_5_vl"), ranks=2):
+        assert error.startswith("UnsupportedError: Context parallelism for Qwen2.5-VL")

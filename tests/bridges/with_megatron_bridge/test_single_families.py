@@ -247,6 +247,14 @@ def test_qwen3_vl_packs_rows_by_any_type_of_mask(checkpoint, dtype):
     torch.testing.assert_close(got.view_as(saved.logits), saved.logits, rtol=0, atol=1e-4)
 
 
+@pytest.mark.core("==0.17.*")
+def test_symptom_of_a_mask_of_integers(checkpoint):
+    saved = checkpoint("qwen3_vl")
+    text = saved._replace(inputs={"input_ids": TOKENS})
+    got = run_without("megatron-bridge-qwen-vl-arguments", logits_of_packed_rows, text, torch.ones_like(TOKENS))
+    assert distance(got.view(2, 16, -1), reference(saved.path, QWEN3)) > 0.01
+
+
 def gradient_of_the_tower(saved):
     start(cp=2)
     (model,) = Driver(saved.path, **TWO_CONTEXT_RANKS, vision_dp_when_cp=True, freeze_vision_model=False).build()
