@@ -11,6 +11,7 @@ from tests.core.gradients.test_splits import differing, gradients, latent_gpt
 from tests.support import models
 from tests.support.gpu import on_gpu
 from tests.support.notices import said
+from tests.support.processes import LAYERS
 from tests.sweep.cells import cell
 from tests.sweep.run import expected_outcome, sweep
 
@@ -39,6 +40,13 @@ def test_the_main_cells():
 def test_the_gradient_norm_leaves_out_grouped_experts_without_the_patch():
     [verdict] = sweep([cell("sp", "aux_loss")], on_gpu, "0.21", skip="expert-gradient-groups").values()
     assert verdict.outcome == "wrong" and verdict.detail.endswith("the gradient norm")
+
+
+@pytest.mark.core(">=0.20")  # earlier releases lose it only with apex
+def test_a_tied_embedding_keeps_both_gradients_under_fusion():
+    case, launch = cell("pp", "mtp", "tied"), functools.partial(on_gpu, env={LAYERS: "te"})  # with the fusions
+    before, after = (sweep([case], launch, "0.21", skip)[case] for skip in ("tied-fused-gradient", ()))
+    assert (before.outcome, after.outcome) == ("wrong", "agrees"), (before, after)
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])

@@ -7,6 +7,7 @@ import torch
 
 from mcompat.versions import matches
 from tests.core.attention import batches
+from tests.core.attention.test_own_rope import wrapped_rope
 from tests.gpu import layers
 from tests.support import models
 from tests.support.gpu import on_gpu
@@ -48,6 +49,16 @@ def test_each_kind_of_rope(kind, fused, ranks):
         return assert_megatron_refuses(kind)
     results = on_gpu(packed, kind, ranks, apply_rope_fusion=fused, ranks=ranks)
     assert max(layers.errors(results, expected(kind))) < TOLERANCE
+
+
+def behind_a_wrapper():
+    with wrapped_rope():
+        return packed("mrope", 1)
+
+
+@pytest.mark.core(">=0.12")
+def test_multimodal_rope_behind_a_wrapper():
+    assert max(layers.errors(on_gpu(behind_a_wrapper, ranks=1), expected("mrope"))) < TOLERANCE
 
 
 @pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])

@@ -26,11 +26,14 @@ def segments_rotate_as_megatron() -> bool:
     return is_megatrons(sys.modules[ROPE_UTILS]._apply_rotary_pos_emb_thd)
 
 
+def attention_calls_megatrons_rope() -> bool:
+    """ROLL puts an `apply_rotary_pos_emb` of its own into the attention's module."""
+    return is_megatrons(vars(sys.modules[ATTENTION_MODULE]).get("apply_rotary_pos_emb"))
+
+
 def rope_is_megatrons() -> bool:
     """Whether a layer that calls `apply_rotary_pos_emb` on a packed batch gets Megatron's reading of the table."""
-    return (
-        is_megatrons(vars(sys.modules[ATTENTION_MODULE]).get("apply_rotary_pos_emb")) and segments_rotate_as_megatron()
-    )
+    return attention_calls_megatrons_rope() and segments_rotate_as_megatron()
 
 
 def packs_locally(layer: Any) -> bool:

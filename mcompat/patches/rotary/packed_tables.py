@@ -1,8 +1,8 @@
 """Under context parallelism, `GPTModel` gives a packed batch the whole multimodal or YaRN table.
 
-Up to 0.20 it does not tell those two classes that the batch is packed, so they cut their table to one rank's share as
-if the batch were one sequence. Attention then fails on the shapes or, with `apply_rope_fusion`, reads the wrong rows.
-A framework's own attention layer keeps the table that it got before.
+It does not tell the multimodal class up to 0.20, nor YaRN's on 0.15, that the batch is packed. They cut their table to
+one rank's share as if the batch were one sequence. Attention then fails on the shapes or, with `apply_rope_fusion`,
+reads the wrong rows. A framework's own attention layer keeps the table that it got before.
 
 With Megatron's own rope, multimodal `position_ids` must cover the whole batch on every rank. One rank's share is an
 error on every release, because Megatron would take its rows for positions.
@@ -16,7 +16,13 @@ from typing import Any
 
 from mcompat.engine import Function, Patch, corrected, has_parameter, mentions, wrap
 from mcompat.errors import UsageError
-from mcompat.patches.attention._shared import Argument, is_megatrons, packs_locally, rope_is_megatrons
+from mcompat.patches.attention._shared import (
+    Argument,
+    attention_calls_megatrons_rope,
+    is_megatrons,
+    packs_locally,
+    segments_rotate_as_megatron,
+)
 from mcompat.versions import matches
 
 _ID = "packed-rotary-tables"
@@ -24,9 +30,12 @@ _GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
 _CALLS_ROPE = mentions("apply_rotary_pos_emb")
 
 
-def _rotates_as_megatron(layer: Any) -> bool:
+def _rotates_as_megatron(layer: Any, multimodal: bool) -> bool:
     """Whether the layer's rope is Megatron's own, or ours. Both need the whole table."""
-    if not hasattr(layer, "core_attention") or not rope_is_megatrons():
+    if not hasattr(layer, "core_attention") or not attention_calls_megatrons_rope():
+        return False
+    # Only a multimodal table can be one rank's share for a framework's own function, which fusion does not call.
+    if multimodal and not layer.config.apply_rope_fusion and not segments_rotate_as_megatron():
         return False
     forward = type(layer).forward
     return is_megatrons(forward) or (packs_locally(layer) and _CALLS_ROPE(forward))
@@ -57,10 +66,11 @@ def announce_packing(original: Function) -> Function:
         shared = is_packed(params) and place_in(getattr(params, "cp_group", None))[1] > 1
         if not shared or model.config.multi_latent_attention:
             return original(*args, **kwargs)
-        as_megatron, locally = any(map(_rotates_as_megatron, layers)), any(map(packs_locally, layers))
+        multimodal, locally = model.position_embedding_type == "mrope", any(map(packs_locally, layers))
+        as_megatron = any(_rotates_as_megatron(layer, multimodal) for layer in layers)
         if not as_megatron and not locally:
             return original(*args, **kwargs)
-        if as_megatron and model.position_embedding_type == "mrope":
+        if as_megatron and multimodal:
             _check_positions(positions.get(args, kwargs), params)
         if cuts and not locally:
             corrected(_ID, "a packed batch would get a rotary table that was cut as for one sequence")

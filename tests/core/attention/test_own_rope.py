@@ -1,5 +1,7 @@
 """Frameworks make a rotary table with a row for each of a rank's tokens, and bring a rope of their own to read it."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -73,14 +75,18 @@ def test_megatrons_own_rope_still_refuses_one_ranks_positions(each_spec):
         patched(packed, "mrope", id, ranks=2)
 
 
-def behind_a_wrapper(kind, ranks):
+def wrapped_rope():
     """As a profiler's: the call goes on to Megatron's own function."""
     from megatron.core.models.common.embeddings import rope_utils
 
     original = rope_utils._apply_rotary_pos_emb_thd
-    rope_utils._apply_rotary_pos_emb_thd = lambda *args, **kwargs: original(*args, **kwargs)
+    return mock.patch.object(rope_utils, "_apply_rotary_pos_emb_thd", lambda *args, **kwargs: original(*args, **kwargs))
+
+
+def behind_a_wrapper(kind, ranks):
     models.initialize(context_parallel_size=ranks)
-    return batches.packed(batches.build(kind, context_parallel_size=ranks), LENGTHS, multiple=8)
+    with wrapped_rope():
+        return batches.packed(batches.build(kind, context_parallel_size=ranks), LENGTHS, multiple=8)
 
 
 @pytest.mark.parametrize("kind", ["rope", "latent", pytest.param("mrope", marks=pytest.mark.core(">=0.12"))])

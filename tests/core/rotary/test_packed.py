@@ -1,11 +1,14 @@
 """Rope on packed batches for a core attention that is not ours, such as TransformerEngine's. Against one by one."""
 
+import functools
+
 import pytest
 import torch
 
 from mcompat.errors import UsageError
 from mcompat.versions import matches
 from tests.core.attention import batches
+from tests.core.attention.test_own_rope import wrapped_rope
 from tests.support import models
 from tests.support.examples import example
 from tests.support.processes import patched, stock
@@ -69,6 +72,24 @@ def test_each_kind_of_rope_equals_one_by_one_on_one_rank_and_two():
         results = patched(each_way_of_packing, ranks, ranks=ranks)
         for case in results[0]:
             batches.assert_same([result[case] for result in results], expected[case[0]])
+
+
+def behind_a_wrapper(kind, ranks, **options):
+    models.initialize(context_parallel_size=ranks)
+    with wrapped_rope():
+        return packed(kind, ranks, **options)
+
+
+@pytest.mark.parametrize("count_padding", [False, True])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=pytest.mark.core(KINDS[kind] or ">0")) for kind in KINDS])
+def test_a_wrapper_that_passes_the_rope_on_is_exact_or_refused(kind, ranks, count_padding):
+    job = functools.partial(patched, behind_a_wrapper, kind, ranks, count_padding=count_padding, ranks=ranks)
+    if (kind, ranks) == ("mrope", 2) and matches("<0.21"):
+        with pytest.raises(UsageError, match=r"one context-parallel rank's 18 rows .* needs all 36"):
+            job()
+    else:
+        batches.assert_same(job(), patched(one_by_one, kind))
 
 
 def multimodal_error():

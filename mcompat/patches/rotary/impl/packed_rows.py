@@ -1,7 +1,8 @@
-"""Find each token of a packed batch in a rotary table, without waiting for the device."""
+"""Find each token of a packed batch in a rotary table."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ def place_in(group: Any) -> tuple[int, int]:
 
 def starts_and_positions(cu_seqlens: Any, tokens: int, rank: int, ranks: int) -> tuple[Any, Any]:
     """For each of this rank's tokens: where its sequence starts in the whole batch, and its position in it."""
+    # Nothing here waits for the device.
     bounds = cu_seqlens.long()
     own_bounds = bounds // ranks
     index = torch.arange(tokens, device=bounds.device)
@@ -29,3 +31,11 @@ def starts_and_positions(cu_seqlens: Any, tokens: int, rank: int, ranks: int) ->
     chunk = own_bounds.diff()[sequence] // 2
     skipped_chunks = torch.where(offset < chunk, rank, 2 * ranks - 2 - rank)
     return bounds[sequence], offset + skipped_chunks * chunk
+
+
+def each_sequence(rotate: Callable[[Any, Any, Any], Any], t: Any, cu_seqlens: Any, table: Any, ranks: int) -> Any:
+    """Give `rotate` each sequence as a batch of its own, with its rows of the whole batch's table."""
+    lengths = cu_seqlens.diff().tolist()
+    lengths[-1] += len(table) - sum(lengths)  # padding after the last sequence
+    pieces = zip(t.split([length // ranks for length in lengths]), table.split(lengths), strict=True)
+    return torch.cat([rotate(own, cu_seqlens.new_tensor([0, len(rows)]), rows) for own, rows in pieces if len(rows)])

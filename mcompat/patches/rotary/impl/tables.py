@@ -13,6 +13,7 @@ from mcompat.errors import UsageError
 class _Scope(threading.local):
     whole_tables = False
     packed_batch = False
+    multimodal_table = False
 
 
 scope = _Scope()
@@ -36,6 +37,11 @@ def whole_tables() -> AbstractContextManager[None]:
 def packed_batch() -> AbstractContextManager[None]:
     """Inside, every call of a rotary class means `packed_seq=True`."""
     return _setting("packed_batch")
+
+
+def multimodal_table() -> AbstractContextManager[None]:
+    """Inside, the table that rope gets has a row for each token."""
+    return _setting("multimodal_table")
 
 
 def is_packed(packed_seq_params: Any) -> bool:
