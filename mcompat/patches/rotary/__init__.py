@@ -7,4 +7,5 @@ FILES = (
     "packed_multimodal",
     "helper_group",
     "latent_default",
+    "fused_latent_backward",
 )
