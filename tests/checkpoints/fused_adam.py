@@ -5,6 +5,7 @@ show that the two agree.
 """
 
 import contextlib
+import operator
 import sys
 import types
 from unittest import mock
@@ -61,7 +62,7 @@ class GroupStepAdam(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for group in filter(lambda group: group["params"], self.param_groups):
-            group["step"] = (group.get("step") or 0) + 1
+            group["step"] = operator.index(group.get("step", 0)) + 1  # the kernel takes nothing but an int
             for parameter in group["params"]:
                 if not self.state[parameter]:
                     self.initialize_state(parameter, self._keeps_remainders(parameter))

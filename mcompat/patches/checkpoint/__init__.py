@@ -13,6 +13,7 @@ FILES = (
     "harmless_types",
     "embedded_common",
     "adam_step",
+    "unstepped_chain",
     "sgd_momentum",
     "bucket_padding",
     "bucket_ends",

@@ -215,7 +215,8 @@ class Resumption:
         if self._kind in FORMATS or param_groups.is_fused_adam(groups[0]):
             per_parameter = None
             for group in groups:
-                if group.get("step") != step:  # an equal one stays, since a capturable optimizer's is a tensor
+                # A capturable optimizer's tensor stays. torch's Adam saves a float, which the fused kernels refuse.
+                if not torch.is_tensor(group.get("step")) or group["step"] != step:
                     group["step"] = step
                 if not step:
                     group.pop("step", None)
