@@ -13,6 +13,7 @@ It can go when Megatron no longer tells the two kinds of table apart by their le
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from mcompat.engine import Function, Patch, corrected, mentions, wrap
@@ -24,18 +25,19 @@ _ID = "packed-multimodal-rope"
 _FAULT = "every sequence of a packed batch would get the multimodal positions of the first"
 
 
-def _overstated(table: Any, longest: int | None) -> bool:
-    return longest is not None and longest >= len(table)
+def _release_check() -> Callable[[Any, int | None, bool], bool]:
+    plain_knows, fused_knows = matches(">=0.15"), matches(">=0.21")
+
+    def release_is_right(table: Any, longest: int | None, fused: bool) -> bool:
+        if longest is not None and longest >= len(table):
+            return False
+        return fused_knows and longest is not None if fused else plain_knows
+
+    return release_is_right
 
 
 def rotate_by_own_rows(original: Function) -> Function:
-    group = Argument(original, "cp_group")
-    plain_knows, fused_knows = matches(">=0.15"), matches(">=0.21")
-
-    def release_is_right(table: Any, config: Any, longest: int | None) -> bool:
-        if _overstated(table, longest):
-            return False
-        return fused_knows and longest is not None if config.apply_rope_fusion else plain_knows
+    group, release_is_right = Argument(original, "cp_group"), _release_check()
 
     def apply_rotary_pos_emb(t: Any, freqs: Any, config: Any, cu_seqlens: Any = None, *args: Any, **kwargs: Any) -> Any:
         if cu_seqlens is None or getattr(config, "mrope_section", None) is None:
@@ -45,7 +47,7 @@ def rotate_by_own_rows(original: Function) -> Function:
 
             with multimodal_table():
                 return original(t, freqs, config, cu_seqlens, *args, **kwargs)
-        if len(cu_seqlens) <= 2 or release_is_right(freqs, config, kwargs.get("max_seqlen")):
+        if len(cu_seqlens) <= 2 or release_is_right(freqs, kwargs.get("max_seqlen"), config.apply_rope_fusion):
             return original(t, freqs, config, cu_seqlens, *args, **kwargs)
         from mcompat.patches.rotary.impl.packed_rows import place_in, starts_and_positions
 
@@ -63,21 +65,22 @@ def rotate_by_own_rows(original: Function) -> Function:
 
 def rotate_each_sequence(original: Function) -> Function:
     """For the calls that a framework's own function passes on. Megatron's is not told what kind of table it gets."""
-    group, plain_knows = Argument(original, "cp_group"), matches(">=0.15")
+    group, release_is_right = Argument(original, "cp_group"), _release_check()
 
     def rotate(t: Any, cu_seqlens: Any, freqs: Any, *args: Any, **kwargs: Any) -> Any:
-        from mcompat.patches.rotary.impl.packed_rows import each_sequence, place_in
         from mcompat.patches.rotary.impl.tables import scope
 
         if not scope.multimodal_table:
             return original(t, cu_seqlens, freqs, *args, **kwargs)
+        from mcompat.patches.rotary.impl.packed_rows import each_sequence, place_in
+
         ranks = place_in(group.get((t, cu_seqlens, freqs, *args), kwargs))[1]
         if ranks > 1 and len(freqs) == len(t):
             raise UsageError(
                 f"a replacement of _apply_rotary_pos_emb_thd passed one context-parallel rank's {len(freqs)} rows of a"
                 f" multimodal table on to Megatron's, which needs all {len(t) * ranks}"
             )
-        right = len(cu_seqlens) <= 2 or (plain_knows and not _overstated(freqs, kwargs.get("max_seqlen")))
+        right = len(cu_seqlens) <= 2 or release_is_right(freqs, kwargs.get("max_seqlen"), False)
         if right or len(freqs) != len(t) * ranks:
             return original(t, cu_seqlens, freqs, *args, **kwargs)
         corrected(_ID, _FAULT)
