@@ -1,7 +1,7 @@
 """A chain of optimizers still steps after it was asked for its state before its first step, as from 0.15.
 
 0.14 then sets each parameter group's `step` to None, to which TransformerEngine's and apex's Adam cannot add one. A
-model with expert parallelism has such a chain. The patch takes those entries out again.
+model with expert parallelism has such a chain. The patch takes those entries out again. apex has not been run.
 """
 
 from __future__ import annotations

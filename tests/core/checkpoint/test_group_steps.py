@@ -24,9 +24,11 @@ def first_steps(ask, chain=CHAIN):
 
 @pytest.mark.core(">=0.14,<0.16")  # 0.15 has the fix
 @pytest.mark.parametrize("distributed", [False, True])
-def test_asking_a_chain_for_its_state_before_the_first_step_changes_nothing(distributed):
-    chain = replace(CHAIN, distributed=distributed)
-    assert patched(first_steps, True, chain) == patched(first_steps, False, chain)
+@pytest.mark.parametrize("layout", ["one", "ep2"])
+def test_asking_a_chain_for_its_state_before_the_first_step_changes_nothing(layout, distributed):
+    chain = replace(CHAIN, layout=layout, distributed=distributed)
+    asked, unasked = (patched(first_steps, ask, chain, ranks=chain.ranks) for ask in (True, False))
+    assert asked == unasked
 
 
 def without_the_patch():

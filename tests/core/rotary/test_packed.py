@@ -1,7 +1,5 @@
 """Rope on packed batches for a core attention that is not ours, such as TransformerEngine's. Against one by one."""
 
-import functools
-
 import pytest
 import torch
 
@@ -80,16 +78,57 @@ def behind_a_wrapper(kind, ranks, **options):
         return packed(kind, ranks, **options)
 
 
+def refused_behind_a_wrapper(**options):
+    with pytest.raises(UsageError, match=r"one context-parallel rank's 18 rows .* needs all 36"):
+        behind_a_wrapper("mrope", 2, **options)
+
+
 @pytest.mark.parametrize("count_padding", [False, True])
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=pytest.mark.core(KINDS[kind] or ">0")) for kind in KINDS])
 def test_a_wrapper_that_passes_the_rope_on_is_exact_or_refused(kind, ranks, count_padding):
-    job = functools.partial(patched, behind_a_wrapper, kind, ranks, count_padding=count_padding, ranks=ranks)
     if (kind, ranks) == ("mrope", 2) and matches("<0.21"):
-        with pytest.raises(UsageError, match=r"one context-parallel rank's 18 rows .* needs all 36"):
-            job()
+        patched(refused_behind_a_wrapper, count_padding=count_padding, ranks=2)
     else:
-        batches.assert_same(job(), patched(one_by_one, kind))
+        results = patched(behind_a_wrapper, kind, ranks, count_padding=count_padding, ranks=ranks)
+        batches.assert_same(results, patched(one_by_one, kind))
+
+
+def whole_table_error(sizes, **overstated):
+    """Of this rank's tokens behind a wrapper, against the whole batch rotated as one row."""
+    from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
+
+    def own(tensor):
+        return torch.cat([batches.share(part, 0) for part in tensor.split(sizes)])
+
+    models.initialize(context_parallel_size=2)
+    config, generator = models.config(mrope_section=[1, 1, 1]), torch.Generator().manual_seed(0)
+    query, angles = (torch.randn(sum(sizes), 1, heads, 6, generator=generator) for heads in (4, 1))
+    with wrapped_rope():
+        rotated = apply_rotary_pos_emb(
+            own(query)[:, 0], angles, config, batches.params(sizes).cu_seqlens_q, **overstated
+        )
+    return (rotated - own(apply_rotary_pos_emb(query, angles, config))[:, 0]).abs().max()
+
+
+@pytest.mark.core(">=0.12")
+def test_a_whole_multimodal_table_behind_a_wrapper_on_two_ranks():
+    sizes, overstated = [8, 0, 4, 12], {"max_seqlen": 24} if matches(">=0.20") else {}
+    assert max(patched(whole_table_error, sizes, **overstated, ranks=2)) < 1e-6
+    if matches("<0.15") or overstated:
+        assert min(stock(whole_table_error, sizes, **overstated, ranks=2)) > 0.1
+
+
+def fused_behind_a_wrapper():
+    models.initialize(context_parallel_size=2)
+    model = batches.build("mrope", foreign_spec, context_parallel_size=2, apply_rope_fusion=True)
+    with wrapped_rope():
+        return batches.packed(model, LENGTHS, 4)
+
+
+@pytest.mark.core(">=0.12")
+def test_fusion_passes_the_wrapper_by_and_gets_the_whole_table():
+    batches.assert_same(patched(fused_behind_a_wrapper, ranks=2), patched(one_by_one, "mrope"))
 
 
 def multimodal_error():
